@@ -126,7 +126,8 @@ def output_and_gradients(fn, inputs, grad=None):
 def _sizes_of_terms(reference, inputs, grad, exact):
     """The size each result has when its terms do not cancel: how far it moves with its inputs.
 
-    A tensor of a few elements cannot tell this itself, because all of them may be near zero.
+    A few elements cannot tell this themselves, because all may be near zero; nor can a larger
+    gradient of which they are a factor.
     """
     step, sizes = 2.0**-36, [0.0] * len(exact)
     if all(result.numel() >= FEW_ELEMENTS for result in exact):
@@ -137,7 +138,7 @@ def _sizes_of_terms(reference, inputs, grad, exact):
             for tensor in (*inputs, grad)
         ]
         for i, result in enumerate(output_and_gradients(reference, moved, moved_grad)):
-            if 0 < result.numel() < FEW_ELEMENTS:
+            if result.numel():
                 sizes[i] = max(sizes[i], _rms((result - exact[i]).nan_to_num(0, 0, 0)) / step / 2)
     return sizes
 
