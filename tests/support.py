@@ -20,7 +20,7 @@ ACTIVATIONS = {
     "silu": F.silu,
 }
 
-TF32_EPS = 2.0**-10
+TF32_EPS = 2 * 2.0**-10  # both factors of a product may be truncated
 FEW_ELEMENTS = 64
 
 
@@ -62,7 +62,7 @@ def to_float64(*tensors):
 
 
 def _rms(tensor):
-    return tensor.square().mean().sqrt().item()
+    return tensor.square().mean().sqrt()
 
 
 def _eps(tensor):
@@ -87,7 +87,10 @@ def assert_accurate(actual, stock, exact, *, terms=1, scale=0.0, eps=None, what=
     eps = eps or _eps(actual)
     accumulator = torch.finfo(torch.promote_types(actual.dtype, torch.float32))
     subnormal = torch.finfo(actual.dtype).tiny * eps
-    actual, stock, exact = to_float64(actual, stock, exact)
+    assert exact.shape == actual.shape
+    results = torch.stack(to_float64(actual, stock, exact))
+    # One copy is quicker than waiting many times for a GPU that other workers share.
+    actual, stock, exact = results.cpu() if results.numel() < 2**16 else results
 
     finite = exact.isfinite()
     if not finite.all():
@@ -97,7 +100,7 @@ def assert_accurate(actual, stock, exact, *, terms=1, scale=0.0, eps=None, what=
         return
 
     error, stock_error = (actual - exact).abs(), (stock - exact).abs().nan_to_num(0, 0)
-    typical = max(_rms(exact), scale)
+    typical = max(_rms(exact).item(), scale)
     reordering = accumulator.eps * math.sqrt(terms)
     slack = 2 * (eps + reordering) * (exact.abs() + typical) + subnormal
     allowed = 2 * stock_error.max() + slack
@@ -129,18 +132,17 @@ def _sizes_of_terms(reference, inputs, grad, exact):
     A few elements cannot tell this themselves, because all may be near zero; nor can a larger
     gradient of which they are a factor.
     """
-    step, sizes = 2.0**-36, [0.0] * len(exact)
     if all(result.numel() >= FEW_ELEMENTS for result in exact):
-        return sizes
+        return [0.0] * len(exact)
+    step, distances = 2.0**-36, []
     for _ in range(3):
         *moved, moved_grad = [
             None if tensor is None else tensor * (1 + step * torch.randn_like(tensor))
             for tensor in (*inputs, grad)
         ]
-        for i, result in enumerate(output_and_gradients(reference, moved, moved_grad)):
-            if result.numel():
-                sizes[i] = max(sizes[i], _rms((result - exact[i]).nan_to_num(0, 0, 0)) / step / 2)
-    return sizes
+        results = output_and_gradients(reference, moved, moved_grad)
+        distances += [_rms(new - old) for new, old in zip(results, exact, strict=True)]
+    return (torch.stack(distances).nan_to_num(0, 0).view(3, -1).amax(0) / step / 2).tolist()
 
 
 def check(fn, reference, *inputs, backward=True, grad=None, eps=None):
@@ -188,3 +190,20 @@ def check_linear(input, weight, bias=None, activation="none", residual=None, *, 
     results = check(bind(fn or lt.linear), bind(stock_linear), *operands, **options)
     assert results[0].is_contiguous()
     return results
+
+
+def assert_equal(actual, expected):
+    """The same shapes, dtypes and values, for tensors or for lists of them."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_exact(fn, reference, *inputs, grad=None):
+    """`check` for whole numbers whose sums are small enough that no order of adding rounds."""
+    actual = output_and_gradients(fn, inputs, grad)
+    *inputs64, grad64 = to_float64(*inputs, grad)
+    assert_equal(to_float64(*actual), output_and_gradients(reference, inputs64, grad64))
+
+
+def library_gelu_eps(dtype, device):
+    """The stated tolerance of cuBLASLt's own GELU, where it is coarser than the dtype."""
+    return {torch.float32: 1e-5, torch.float64: 1e-9}.get(dtype) if device == "cuda" else None
