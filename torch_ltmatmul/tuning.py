@@ -1,0 +1,174 @@
+"""Measured choices of algorithms and routes, and planning ahead of the first batch."""
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._library import ops
+from ._switches import switched_on
+from .functional import gated_mlp, linear, mlp
+from .nn import MLP, GatedMLP, Linear, LinearActivation, _can_bypass
+
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    """Counts tuned choices from a second thread, because the caller's is inside an op."""
+    from tqdm.auto import tqdm
+
+    first = ops._tuning_progress()[0]
+    done = threading.Event()
+
+    def follow() -> None:
+        while ops._tuning_progress()[0] == first and not done.wait(_POLL_SECONDS):
+            pass
+        if ops._tuning_progress()[0] == first:
+            return  # a block that tunes nothing prints nothing
+        with tqdm(desc="autotune", unit=" choices") as bar:
+            last_round = False
+            while not last_round:
+                last_round = done.wait(_POLL_SECONDS)
+                finished, current = ops._tuning_progress()
+                bar.set_postfix_str("" if last_round else current, refresh=False)
+                bar.update(finished - first - bar.n)
+
+    thread = threading.Thread(target=follow, name="torch_ltmatmul progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def autotune(progress: bool = True) -> Iterator[None]:
+    """Times the algorithms of each new problem, and the routes of each new step, as they run.
+
+    The block is process-wide, and its choices outlive it. The default stays unless another choice
+    agrees with it numerically and beats it by more than the noise. Nothing is timed during graph
+    capture or inside `batch_invariant`. `progress` shows a bar on standard error.
+    """
+    with _progress_bar() if progress else nullcontext(), switched_on("autotune"):
+        yield
+
+
+def _alignment(tensor: Tensor) -> int:
+    """In bytes, up to the 256 that cuBLASLt can use. A storage starts at such a boundary."""
+    return math.gcd(int(tensor.storage_offset()) * tensor.element_size(), 256)
+
+
+class _Call(NamedTuple):
+    """What a module's forward comes to. The first of `tensors` is the weight the input meets."""
+
+    function: Callable[..., Tensor]
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+    backward: bool
+
+    def configuration(self) -> Hashable:
+        """Equal for two calls that need the same plans."""
+        layouts = tuple(
+            (name, t.device, t.dtype, t.shape, t.stride(), _alignment(t), t.requires_grad)
+            for name, t in self.tensors.items()
+        )
+        return self.function, layouts, tuple(self.options.items()), self.backward
+
+
+def _call(
+    module: nn.Module,
+    function: Callable[..., Tensor],
+    options: dict[str, Any],
+    **operands: Tensor | None,
+) -> _Call:
+    tensors = {name: t for name, t in operands.items() if t is not None}
+    absent = dict.fromkeys(name for name in operands if name not in tensors)
+    trainable = any(t.requires_grad for t in tensors.values())
+    backward = module.training and trainable and torch.is_grad_enabled()
+    return _Call(function, tensors, options | absent, backward)
+
+
+def _calls(module: nn.Module) -> Iterator[_Call]:
+    """The calls that running `module` makes. A block that cannot fuse counts as its layers."""
+    if isinstance(module, MLP) and _can_bypass(module.fc1, module.fc2):
+        yield _call(
+            module,
+            mlp,
+            {"activation": module.activation, "recompute": module.recompute},
+            weight1=module.fc1.weight,
+            bias1=module.fc1.bias,
+            weight2=module.fc2.weight,
+            bias2=module.fc2.bias,
+        )
+    elif isinstance(module, GatedMLP) and _can_bypass(
+        module.gate_proj, module.up_proj, module.down_proj
+    ):
+        yield _call(
+            module,
+            gated_mlp,
+            {"activation": module.activation, "recompute": module.recompute},
+            gate_weight=module.gate_proj.weight,
+            up_weight=module.up_proj.weight,
+            down_weight=module.down_proj.weight,
+            gate_bias=module.gate_proj.bias,
+            up_bias=module.up_proj.bias,
+            down_bias=module.down_proj.bias,
+        )
+    else:
+        if isinstance(module, Linear | LinearActivation):
+            options = {"activation": "none" if isinstance(module, Linear) else module.activation}
+            yield _call(module, linear, options, weight=module.weight, bias=module.bias)
+        for child in module.children():
+            yield from _calls(child)
+
+
+def _rehearse(call: _Call, edges: list[int]) -> None:
+    # Detached aliases keep the parameters' addresses, and have none of their hooks or gradients.
+    frozen = {name: t.detach() for name, t in call.tensors.items()}
+    if any(type(t) is not Tensor or t.is_meta for t in frozen.values()):
+        return  # these never reach cuBLASLt
+    trained = {
+        name: t.detach().requires_grad_()
+        for name, t in call.tensors.items()
+        if call.backward and t.requires_grad
+    }
+    weight = next(iter(frozen.values()))
+    generator = torch.Generator(weight.device).manual_seed(0)
+
+    # Not zeros: the tuner compares values, and a GPU multiplies zeros faster than real data.
+    def noise(like: Tensor, rows: int) -> Tensor:
+        return like.new_empty(rows, like.shape[-1]).normal_(generator=generator)
+
+    inputs = noise(weight, edges[-1])
+    for tokens in edges:
+        call.function(inputs[:tokens], **frozen, **call.options)
+        if trained:
+            input = inputs[:tokens].requires_grad_()
+            out = call.function(input, **(frozen | trained), **call.options)
+            torch.autograd.grad(out, [input, *trained.values()], noise(out, tokens))
+
+
+def warmup(model: nn.Module, max_tokens: int) -> list[int]:
+    """Plans the GEMMs of `model`'s `lt` modules for every token count up to `max_tokens`.
+
+    Each distinct module runs on random data at the edge of each bucket, under the caller's
+    autocast, and with its backward if it is training, has trainable parameters and grad mode is
+    on. Inside `autotune` that tunes them. No hook runs, and no gradient or random state changes.
+
+    Returns:
+        The buckets' edges in ascending order. The last is at least `max_tokens`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
+    if not isinstance(max_tokens, int) or not 1 <= max_tokens < 2**31:
+        raise ValueError(f"max_tokens must be from 1 to {2**31 - 1}, but got {max_tokens!r}")
+    edges: list[int] = list(ops._bucket_edges(max_tokens))
+    for call in {call.configuration(): call for call in _calls(model)}.values():
+        _rehearse(call, edges)
+    return edges
