@@ -36,7 +36,7 @@ class _Stamp(NamedTuple):
     cublaslt_version: int
 
     def __str__(self) -> str:
-        return f"{self.gpu} ({self.compute_capability}) with cuBLASLt {self.cublaslt_version}"
+        return f"{self.gpu!r} ({self.compute_capability}) with cuBLASLt {self.cublaslt_version}"
 
 
 class _Contents(NamedTuple):
