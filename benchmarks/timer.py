@@ -1,0 +1,199 @@
+"""The one timer behind every figure.
+
+Variants take short turns in shuffled, mirrored order, so that a throttling card slows them all
+alike. The first variant also runs a second time, as a control. Rounds are added, up to a time
+limit, until the two agree.
+"""
+
+import gc
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
+
+import torch
+from torch import Tensor, cuda
+
+import torch_ltmatmul as lt
+
+from .graphs import Turn, graph_pool
+
+Operands = tuple[Tensor, ...]
+Variant = Callable[..., object]
+Clock = Callable[[Sequence[Turn]], list[float]]
+
+_CONTROL = "control"
+_TOLERANCE = 0.01
+_GPU_TURN_US = 1_000  # the gap between two replays is a few microseconds
+_WALL_TURN_US = 5_000
+_L2_MULTIPLE = 3  # L2 does not evict in strict order, so just exceeding it would leave hits
+_MAX_OPERAND_SETS = 512
+
+
+@dataclass
+class Timing:
+    """Median times per call, and the control's relative distance from the first variant."""
+
+    microseconds: dict[str, float]
+    control: float
+    rounds: int
+    gemms: dict[str, list[dict[str, str]]] = field(default_factory=dict)
+
+
+def _gpu_clock(turns: Sequence[Turn]) -> list[float]:
+    """Queues the turns back to back, behind an untimed one that hides the launch latency."""
+    events = [cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]  # type: ignore[no-untyped-call]
+    for turn, event in zip([turns[-1], *turns], events, strict=True):
+        turn()
+        event.record()
+    cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in pairwise(events)]
+
+
+def _host_clock(turns: Sequence[Turn], wait_for_gpu: bool = True) -> list[float]:
+    times = []
+    for turn in turns:
+        cuda.synchronize()
+        start = time.perf_counter()
+        turn()
+        if wait_for_gpu:
+            cuda.synchronize()
+        times.append(1e6 * (time.perf_counter() - start))
+    return times
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _turn(variant: Variant, operand_sets: Sequence[Operands]) -> Turn:
+    def turn() -> None:
+        for operands in operand_sets:
+            variant(*operands)
+
+    return turn
+
+
+def _with_control(variants: Mapping[str, Variant]) -> list[tuple[str, Variant]]:
+    first, *rest = variants.items()
+    return [first, (_CONTROL, first[1]), *rest]
+
+
+def _warm_up(variant: Variant, operands: Operands) -> list[dict[str, str]]:
+    """Compiles, plans and loads kernels. Returns the GEMMs of ours that a warm call runs."""
+    variant(*operands)
+    records = lt.explain(variant, *operands)
+    return [{key: str(value) for key, value in record._asdict().items()} for record in records]
+
+
+class Timer:
+    def __init__(self, quick: bool, device: str = "cuda") -> None:
+        self.quick = quick
+        self._rounds = 4 if quick else 12
+        self._extra_seconds = 0.04 if quick else 0.25
+        self._order = random.Random(0)
+        # A failed capture would leave the default generator unusable for the remaining cases.
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._stream = cuda.Stream()  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """Moves all work to one side stream.
+
+        The default stream cannot be captured, and autograd runs a backward on the streams where
+        its forward ran and its leaves were first used. With one stream these cannot differ.
+        """
+        with cuda.stream(self._stream):
+            yield
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        generator = self._generator
+        return torch.randn(shape, dtype=dtype, device=generator.device, generator=generator)
+
+    def rotation(self, make: Callable[[], Operands]) -> list[Operands]:
+        """Enough operand sets that each has left L2 before it is used again."""
+        first = make()
+        l2_bytes = cuda.get_device_properties().L2_cache_size
+        count = math.ceil(_L2_MULTIPLE * l2_bytes / sum(tensor.nbytes for tensor in first))
+        return [first, *(make() for _ in range(min(count, _MAX_OPERAND_SETS) - 1))]
+
+    def gpu_time(
+        self, variants: Mapping[str, Variant], rotation: list[Operands], patience: float = 1
+    ) -> Timing:
+        """Time on the GPU alone, from graph replays. `patience` scales the time limit.
+
+        Each variant is warmed up and captured before the next is first called.
+        """
+        baseline = next(iter(variants.values()))
+        turns, gemms = {}, {}
+        with graph_pool() as capture:
+            baseline(*rotation[0])
+            (one_pass,) = _gpu_clock([capture(_turn(baseline, rotation))])
+            calls = rotation * math.ceil(_GPU_TURN_US / one_pass)
+            for name, variant in _with_control(variants):
+                gemms[name] = _warm_up(variant, rotation[0])
+                turns[name] = capture(_turn(variant, calls))
+            timing = self._compare(turns, len(calls), _gpu_clock, patience)
+        timing.gemms = {name: gemms[name] for name in variants if gemms[name]}
+        return timing
+
+    def wall_time(self, variants: Mapping[str, Variant], rotation: list[Operands]) -> Timing:
+        """Time with the host in the loop: ordinary calls, until the GPU has finished them."""
+        for variant in variants.values():
+            _warm_up(variant, rotation[0])
+        one_pass = min(_host_clock([_turn(next(iter(variants.values())), rotation)] * 3))
+        calls = rotation * math.ceil(_WALL_TURN_US / one_pass)
+        turns = {name: _turn(variant, calls) for name, variant in _with_control(variants)}
+        return self._compare(turns, len(calls), _host_clock, patience=2)
+
+    def first_call_time(
+        self, variants: Mapping[str, Variant], operand_sets: list[Operands]
+    ) -> dict[str, float]:
+        """Mean host microseconds of calls that can be made only once, so without a control.
+
+        Turns are far shorter than the launch queue, so the GPU never holds the host back.
+        """
+        calls_per_turn = 25
+        totals = dict.fromkeys(variants, 0.0)
+        names = list(variants)
+        with _collector_paused():
+            for start in range(0, len(operand_sets), calls_per_turn):
+                calls = operand_sets[start : start + calls_per_turn]
+                turns = [_turn(variants[name], calls) for name in names]
+                for name, us in zip(names, _host_clock(turns, wait_for_gpu=False), strict=True):
+                    totals[name] += us
+                names.reverse()
+        return {name: total / len(operand_sets) for name, total in totals.items()}
+
+    def _schedule(self, names: list[str], rounds: int) -> list[str]:
+        """Each shuffled round is followed by its mirror image, which cancels a steady drift."""
+        orders = [self._order.sample(names, len(names)) for _ in range(rounds // 2)]
+        return [name for order in orders for name in (*order, *reversed(order))]
+
+    def _compare(self, turns: dict[str, Turn], calls: int, clock: Clock, patience: float) -> Timing:
+        samples: dict[str, list[float]] = {name: [] for name in turns}
+
+        def add_rounds(rounds: int) -> Timing:
+            schedule = self._schedule(list(turns), rounds)
+            with _collector_paused():
+                times = clock([turns[name] for name in schedule])
+            for name, us in zip(schedule, times, strict=True):
+                samples[name].append(us / calls)
+            medians = {name: median(values) for name, values in samples.items()}
+            control = medians.pop(_CONTROL) / next(iter(medians.values())) - 1
+            return Timing(medians, control, len(samples[_CONTROL]))
+
+        timing = add_rounds(self._rounds)
+        deadline = time.perf_counter() + patience * self._extra_seconds
+        while abs(timing.control) > _TOLERANCE and time.perf_counter() < deadline:
+            timing = add_rounds(4)
+        return timing

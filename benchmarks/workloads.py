@@ -1,0 +1,138 @@
+"""The layers that are measured: their operands, and how PyTorch and we compute them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ltmatmul as lt
+from torch_ltmatmul.activations import STOCK
+
+from .report import Table
+from .timer import Operands, Timer, Variant
+
+Layer = Callable[..., Tensor]
+
+
+class Shape(NamedTuple):
+    """Tokens, input features, and output features (in a block, hidden features)."""
+
+    m: int
+    k: int
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.k}x{self.n}"
+
+
+MLP_SHAPES = (
+    Shape(2048, 1024, 4096),
+    Shape(8192, 768, 3072),
+    Shape(16384, 1024, 4096),
+    Shape(8192, 4096, 16384),
+)
+GATED_SHAPES = (Shape(8192, 2048, 5632), Shape(8192, 4096, 14336))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`stock` and `ours` take the input and then the parameters."""
+
+    shape: Shape
+    parameters: tuple[tuple[int, ...], ...]
+    out_features: int
+    stock: Layer
+    ours: Layer
+    backward: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+    def training(self) -> "Workload":
+        """The same with a backward for the input and every parameter."""
+        return replace(self, backward=True)
+
+    @property
+    def flops(self) -> int:
+        weights = sum(size[0] * size[1] for size in self.parameters if len(size) == 2)
+        return (6 if self.backward else 2) * self.shape.m * weights
+
+    def operands(self, timer: Timer) -> Operands:
+        """The input, the parameters and, for a backward, the output's gradient."""
+        leaves = [timer.randn(self.shape.m, self.shape.k, dtype=self.dtype)]
+        for size in self.parameters:
+            leaves.append(timer.randn(*size, dtype=self.dtype).mul_(size[-1] ** -0.5))
+        if not self.backward:
+            return tuple(leaves)
+        grad = timer.randn(self.shape.m, self.out_features, dtype=self.dtype)
+        return (*(leaf.requires_grad_() for leaf in leaves), grad)
+
+    def rotation(self, timer: Timer) -> list[Operands]:
+        return timer.rotation(lambda: self.operands(timer))
+
+    def step(self, layer: Layer) -> Variant:
+        """One call of `layer` on `operands`, with its backward if there is one."""
+
+        def forward_and_backward(*operands: Tensor) -> object:
+            *leaves, grad = operands
+            return torch.autograd.grad(layer(*leaves), leaves, grad)
+
+        return forward_and_backward if self.backward else layer
+
+    def variants(self, extra: Mapping[str, Layer] | None = None) -> dict[str, Variant]:
+        layers = {"eager": self.stock, **(extra or {}), "ours": self.ours}
+        return {name: self.step(layer) for name, layer in layers.items()}
+
+    def routed(self, *routes: str) -> Layer:
+        """Ours with the routes forced. A backward keeps the routes of its forward."""
+        return lt.force_route(*routes)(self.ours)
+
+    def compiled(self, timer: Timer) -> dict[str, Layer]:
+        """The stock layer compiled for just this shape, unless the run is a quick one."""
+        if timer.quick:
+            return {}
+        torch.compiler.reset()  # past its limit of recompilations, Dynamo would run eager code
+        return {"compiled": torch.compile(self.stock, dynamic=False, fullgraph=True)}
+
+    def measure(
+        self, timer: Timer, table: Table, label: str = "", extra: Mapping[str, Layer] | None = None
+    ) -> None:
+        """Adds a row of GPU times: eager PyTorch, any `extra` layers, and ours."""
+        with table.case(f"{self.shape} {label}".strip()) as row:
+            row.compare(timer.gpu_time(self.variants(extra), self.rotation(timer)), self.flops)
+
+
+def linear(shape: Shape, activation: str = "none", bias: bool = True) -> Workload:
+    def stock(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return STOCK[activation](F.linear(input, weight, bias))
+
+    def ours(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return lt.linear(input, weight, bias, activation)
+
+    _, k, n = shape
+    return Workload(shape, ((n, k), (n,)) if bias else ((n, k),), n, stock, ours)
+
+
+def mlp(shape: Shape, activation: str, recompute: bool = False) -> Workload:
+    act = STOCK[activation]
+
+    def stock(input: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+        return F.linear(act(F.linear(input, w1, b1)), w2, b2)
+
+    def ours(input: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+        return lt.mlp(input, w1, b1, w2, b2, activation, recompute=recompute)
+
+    _, k, n = shape
+    return Workload(shape, ((n, k), (n,), (k, n), (k,)), k, stock, ours, backward=True)
+
+
+def swiglu(shape: Shape, recompute: bool = False) -> Workload:
+    def stock(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return F.linear(F.silu(F.linear(input, gate)) * F.linear(input, up), down)
+
+    def ours(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return lt.gated_mlp(input, gate, up, down, "silu", recompute=recompute)
+
+    _, k, n = shape
+    return Workload(shape, ((n, k), (n, k), (k, n)), k, stock, ours, backward=True)

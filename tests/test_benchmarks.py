@@ -1,0 +1,110 @@
+"""Runs every suite on the CPU, with tiny tensors and a stand-in for CUDA's graphs and clocks."""
+
+import json
+from collections import Counter
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from benchmarks import __main__ as cli
+from benchmarks import graphs, timer
+from benchmarks.report import Report
+from benchmarks.suites import SUITES, invariant, memory
+
+
+class TinyTimer(timer.Timer):
+    def __init__(self, quick):
+        super().__init__(quick, "cpu")
+
+    def randn(self, *shape, **options):
+        return super().randn(*(8 + size % 13 for size in shape), **options)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = MagicMock()
+    cuda.Event.return_value.elapsed_time.return_value = 1.0
+    cuda.get_device_properties.return_value = SimpleNamespace(L2_cache_size=256)
+    cuda.memory_stats.side_effect = ({"requested_bytes.all.current": n} for n in count(step=4096))
+    for name in ("synchronize", "empty_cache"):
+        setattr(cuda, name, lambda: None)
+    for module in (timer, graphs, memory):
+        monkeypatch.setattr(module, "cuda", cuda)
+    monkeypatch.setattr(timer, "_WALL_TURN_US", 1)
+    monkeypatch.setattr(invariant, "MAX_TOKENS", 64)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    return cuda
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_suite_measures_all_its_targets(cuda, name):
+    report = Report(name)
+    SUITES[name](TinyTimer(quick=False), report)
+    assert not report.failures()
+    assert all(table.rows for table in report.tables)
+    assert all(target.measured is not None for target in report.targets)
+    assert report.markdown()
+
+
+def test_failing_case_sets_the_exit_code_and_spares_the_rest(cuda, monkeypatch, tmp_path, capsys):
+    def broken(timer, report):
+        table = report.table("Division")
+        for divisor in (0, 2):
+            with table.case(f"by {divisor}") as row:
+                row.cells["vs eager"] = 1 / divisor
+        report.at_least(0.1, "worst", table.column("vs eager"))
+
+    monkeypatch.setitem(SUITES, "broken", broken)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a stand-in")
+    monkeypatch.setattr(cli, "Timer", TinyTimer)
+    path = tmp_path / "new" / "results.json"
+
+    assert cli.main(["broken", "gelu", "--quick", "--json", str(path)]) == 1
+
+    out, err = capsys.readouterr()
+    assert "ZeroDivisionError" in err
+    assert "| by 2 | **0.500** |" in out
+    assert "FAILED: Division: by 0" in out
+    results = json.loads(path.read_text())
+    assert results["environment"]["GPU"] == "a stand-in"
+    first, second = results["suites"]
+    assert first["targets"][0]["met"] is None
+    assert second["targets"][0]["measured"] == pytest.approx(1)
+
+
+def test_unknown_suite_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["liner"])
+    assert "'liner'" in capsys.readouterr().err
+
+
+def test_steady_drift_favours_no_variant(cuda, monkeypatch):
+    ticks = count(1000)
+    monkeypatch.setattr(timer, "_gpu_clock", lambda turns: [next(ticks) for _ in turns])
+    timing = TinyTimer(quick=False).gpu_time(dict.fromkeys("abc", torch.neg), [(torch.ones(1),)])
+    # In a fixed order the first and the last would be three ticks apart.
+    assert max(timing.microseconds.values()) - min(timing.microseconds.values()) <= 1
+    assert abs(timing.control) <= 0.001
+
+
+def test_rounds_are_added_until_the_control_agrees(cuda, monkeypatch):
+    cuda.CUDAGraph.side_effect = MagicMock
+    seen = Counter()
+
+    def clock(turns):
+        """One of the two graphs runs slow for a while."""
+        times = []
+        for turn in turns:
+            seen[turn] += 1
+            times.append(2000 if turn is list(seen)[-1] and 1 < seen[turn] < 12 else 1000)
+        return times
+
+    monkeypatch.setattr(timer, "_gpu_clock", clock)
+    timing = TinyTimer(quick=False).gpu_time({"a": torch.neg}, [(torch.ones(1),)], patience=100)
+    assert timing.rounds > 12
+    assert timing.control == 0
