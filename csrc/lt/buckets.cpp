@@ -1,0 +1,64 @@
+#include "lt/buckets.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+namespace ltmatmul::lt {
+namespace {
+
+constexpr int64_t kLargestSize = std::numeric_limits<int32_t>::max();
+
+// A launch takes the host about this long, so a better tile for a shorter GEMM is never seen.
+constexpr double kLaunchMicroseconds = 10;
+
+int64_t power_of_two_from(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
+}
+
+// Where tokens lie side by side in memory, their count is part of a leading dimension and decides
+// alignment, so the edge's algorithm says little about it.
+bool tokens_are_strided(const Problem& problem) {
+  if (problem.tokens == Tokens::kN) return problem.op_b == CUBLAS_OP_N;
+  return problem.tokens == Tokens::kK && problem.op_a == CUBLAS_OP_N && problem.op_b != CUBLAS_OP_N;
+}
+
+}  // namespace
+
+int64_t bucket_edge(int64_t tokens) {
+  if (tokens <= 1) return 1;
+  const int64_t step = std::max<int64_t>(8, power_of_two_from(tokens) / 8);
+  return std::min((tokens + step - 1) / step * step, std::max(tokens, kLargestSize));
+}
+
+std::vector<int64_t> bucket_edges(int64_t max_tokens) {
+  std::vector<int64_t> edges{1};
+  while (edges.back() < max_tokens) edges.push_back(bucket_edge(edges.back() + 1));
+  return edges;
+}
+
+Problem with_tokens(const Problem& problem, int64_t tokens) {
+  Problem other = problem;
+  (problem.tokens == Tokens::kK ? other.k : other.n) = tokens;
+  return other;
+}
+
+Problem bucket_of(const Problem& problem) {
+  const int64_t tokens = problem.tokens == Tokens::kK ? problem.k : problem.n;
+  if (problem.batch != 1 || tokens == 1 || !tokens_are_strided(problem)) return problem;
+  const Problem octave = with_tokens(problem, std::max<int64_t>(8, power_of_two_from(tokens)));
+  if (estimated_microseconds(octave) < kLaunchMicroseconds) return octave;
+  return with_tokens(problem, bucket_edge(tokens));
+}
+
+double estimated_microseconds(const Problem& problem) {
+  constexpr double kFlopsPerMicrosecond = 7e8;
+  constexpr double kBytesPerMicrosecond = 2.5e6;
+  const auto m = static_cast<double>(problem.m);
+  const auto n = static_cast<double>(problem.n);
+  const auto k = static_cast<double>(problem.k);
+  const double bytes = (m * k + k * n + m * n) * static_cast<double>(element_bytes(problem.a.type));
+  return std::max(2 * m * n * k / kFlopsPerMicrosecond, bytes / kBytesPerMicrosecond);
+}
+
+}  // namespace ltmatmul::lt

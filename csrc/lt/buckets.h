@@ -1,0 +1,27 @@
+// Token counts are grouped into buckets that share an algorithm, because asking the heuristic
+// costs ten times as much host time as launching a GEMM.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lt/problem.h"
+
+namespace ltmatmul::lt {
+
+// The largest count in the bucket of `tokens`: 1, multiples of 8 up to 64, then four an octave.
+int64_t bucket_edge(int64_t tokens);
+
+// All edges, up to that of max_tokens.
+std::vector<int64_t> bucket_edges(int64_t max_tokens);
+
+// The problem with another token count.
+Problem with_tokens(const Problem& problem, int64_t tokens);
+
+// The problem at its bucket's edge, or the problem itself where it has no bucket.
+Problem bucket_of(const Problem& problem);
+
+// A rough time for the problem on a large GPU, in microseconds.
+double estimated_microseconds(const Problem& problem);
+
+}  // namespace ltmatmul::lt

@@ -1,0 +1,63 @@
+#include "lt/problem.h"
+
+#include <bit>
+#include <functional>
+#include <sstream>
+#include <string_view>
+
+namespace ltmatmul::lt {
+
+const std::vector<std::string>& problem_field_names() {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all{"device", "m", "n", "k", "batch", "op_a", "op_b"};
+    for (const std::string operand : {"a", "b", "c", "d", "bias", "aux"}) {
+      for (const char* field : {"_type", "_ld", "_batch_stride", "_alignment"}) {
+        all.push_back(operand + field);
+      }
+    }
+    all.insert(all.end(), {"epilogue", "compute", "scalar_type", "device_scalars", "reduction_mask",
+                           "workspace_limit", "tokens", "batch_invariant", "measured_gpu"});
+    return all;
+  }();
+  return names;
+}
+
+size_t ProblemHash::operator()(const Problem& problem) const noexcept {
+  return std::hash<std::string_view>{}({reinterpret_cast<const char*>(&problem), sizeof(problem)});
+}
+
+std::string to_string(const Problem& problem) {
+  const auto values = std::bit_cast<ProblemFields>(problem);
+  std::ostringstream text;
+  text << info(problem.epilogue).name << " GEMM, column-major:";
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] != 0 && values[i] != kAbsent) {
+      text << ' ' << problem_field_names()[i] << '=' << values[i];
+    }
+  }
+  return text.str();
+}
+
+int64_t element_bytes(int64_t type) {
+  switch (type) {
+    case CUDA_R_16F:
+    case CUDA_R_16BF:
+      return 2;
+    case CUDA_R_32F:
+      return 4;
+    case CUDA_R_64F:
+    case CUDA_C_32F:
+      return 8;
+    case CUDA_C_64F:
+      return 16;
+    default:
+      return 1;
+  }
+}
+
+int64_t alignment_class(uintptr_t address) {
+  if (address % 256 == 0) return 256;
+  return int64_t{1} << std::countr_zero(address | 16U);
+}
+
+}  // namespace ltmatmul::lt

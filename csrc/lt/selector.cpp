@@ -1,0 +1,169 @@
+#include "lt/selector.h"
+
+#include <algorithm>
+
+#include "lt/buckets.h"
+#include "lt/error.h"
+#include "lt/hazards.h"
+#include "lt/ranking.h"
+
+namespace ltmatmul::lt {
+namespace {
+
+// Eight suggestions cost a tenth more than one.
+constexpr size_t kSuggestions = 8;
+
+// Under batch invariance, the token count whose algorithm sets the bits for all counts.
+constexpr int64_t kReferenceTokens = 4096;
+
+bool any(const Config& /*config*/) { return true; }
+
+// On Hopper, the kernels of one family add the products of an output element in the same order
+// whatever their tile and cluster. Only the split of K changes the order.
+bool same_bits(const Problem& problem, const Config& a, const Config& b) {
+  return problem.measured_gpu != 0 && a.id == kHopperFamily && b.id == kHopperFamily &&
+         a.splits == b.splits && a.reduction == b.reduction && a.stages == b.stages;
+}
+
+Problem without_split_k(Problem problem) {
+  problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_NONE;
+  return problem;
+}
+
+// The problem without anything that depends on which rows are in the batch, or where they lie.
+Problem invariant_reference(const Problem& problem) {
+  Problem reference = with_tokens(problem, kReferenceTokens);
+  reference.b.ld = problem.k;
+  if (problem.c.present()) reference.c.ld = problem.d.ld;
+  for (Operand* operand :
+       {&reference.a, &reference.b, &reference.c, &reference.d, &reference.bias, &reference.aux}) {
+    operand->alignment = std::min<int64_t>(operand->alignment, 16);
+  }
+  return reference;
+}
+
+}  // namespace
+
+std::optional<Algorithm> Selector::admit(const Problem& problem, Algorithm algorithm) {
+  const Config& config = algorithm.config;
+  const bool forbidden_split =
+      config.splits_k() && (problem.reduction_mask == CUBLASLT_REDUCTION_SCHEME_NONE ||
+                            (config.reduction & ~problem.reduction_mask) != 0);
+  if (forbidden_split || hazard(problem, config)) return std::nullopt;
+  const std::optional<size_t> workspace = library_.check(problem, algorithm);
+  if (!workspace || *workspace > static_cast<size_t>(problem.workspace_limit)) return std::nullopt;
+  algorithm.workspace_bytes = *workspace;
+  return algorithm;
+}
+
+std::optional<Algorithm> Selector::admit(const Problem& problem, const Config& config) {
+  const std::optional<Algorithm> algorithm = library_.rebuild(problem, config);
+  return algorithm ? admit(problem, *algorithm) : std::nullopt;
+}
+
+template <typename Predicate>
+std::optional<Algorithm> Selector::first_admitted(const Problem& problem,
+                                                  const std::vector<Algorithm>& algorithms,
+                                                  Predicate wanted) {
+  for (const Algorithm& algorithm : algorithms) {
+    if (!wanted(algorithm.config)) continue;
+    if (auto admitted = admit(problem, algorithm)) return admitted;
+  }
+  return std::nullopt;
+}
+
+std::vector<Algorithm> Selector::ranked(const Problem& problem, size_t count) {
+  std::vector<Algorithm> algorithms = library_.suggest(problem, static_cast<int>(count));
+  rank(problem, algorithms);
+  return algorithms;
+}
+
+std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto* algorithms = buckets_.find(bucket)) return *algorithms;
+  }
+  std::vector<Algorithm> algorithms = ranked(bucket, kSuggestions);
+  const std::lock_guard lock(mutex_);
+  buckets_.put(bucket, algorithms);
+  return algorithms;
+}
+
+std::optional<Algorithm> Selector::choose(const Problem& problem) {
+  if (problem.batch_invariant != 0) return choose_invariant(problem);
+  const Problem bucket = bucket_of(problem);
+  auto chosen = first_admitted(problem, remembered(bucket), any);
+  if (!chosen && bucket != problem) {
+    chosen = first_admitted(problem, ranked(problem, kSuggestions), any);
+  }
+  if (!chosen && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE) {
+    // The filter may have refused every suggestion for its split of K.
+    chosen = first_admitted(problem, ranked(without_split_k(problem), kSuggestions), any);
+  }
+  return chosen;
+}
+
+std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
+  const Problem large = invariant_reference(problem);
+  const auto reference = first_admitted(large, remembered(large), any);
+  if (!reference) return std::nullopt;
+
+  // Any tile with the reference's bits will do. For few tokens and a long K the heuristic may
+  // offer none, and a slightly larger count's tile is still far better than the reference's.
+  const auto matches = [&](const Config& config) {
+    return same_bits(problem, config, reference->config);
+  };
+  if (matches(reference->config)) {
+    int64_t tokens = problem.n;
+    do {
+      const Problem bucket = bucket_of(with_tokens(problem, tokens));
+      if (auto chosen = first_admitted(problem, remembered(bucket), matches)) return chosen;
+      tokens = bucket.n + 1;
+    } while (tokens < kReferenceTokens);
+  }
+  if (auto chosen = admit(problem, *reference)) return chosen;
+  // Another algorithm or route would silently give other bits.
+  throw LibraryError("batch invariance needs algorithm " + to_string(reference->config) +
+                     ", which cannot run the " + to_string(problem));
+}
+
+bool Selector::can_refine(const Problem& problem, const Config& chosen) {
+  // Where the tokens are K, the edge's tile is as good as the exact count's.
+  return problem.tokens == Tokens::kN && same_bits(problem, chosen, chosen) &&
+         bucket_of(problem) != problem;
+}
+
+Algorithm Selector::refine(const Problem& problem, const Algorithm& chosen) {
+  const auto matches = [&](const Config& config) {
+    return same_bits(problem, config, chosen.config);
+  };
+  return first_admitted(problem, ranked(problem, kSuggestions), matches).value_or(chosen);
+}
+
+std::vector<Algorithm> Selector::candidates(const Problem& problem, size_t count) {
+  const std::optional<Algorithm> chosen = choose(problem);
+  if (!chosen) return {};
+  std::vector<Algorithm> all{can_refine(problem, chosen->config) ? refine(problem, *chosen)
+                                                                 : *chosen};
+  // The list for a larger count starts with the list for a smaller one, so positions are stable.
+  for (size_t asked = kSuggestions; all.size() < count; asked *= 4) {
+    const std::vector<Algorithm> suggestions = ranked(problem, asked);
+    for (const Algorithm& suggestion : suggestions) {
+      const auto is_twin = [&](const Algorithm& other) {
+        return other.config == suggestion.config;
+      };
+      if (std::any_of(all.begin(), all.end(), is_twin)) continue;
+      if (auto admitted = admit(problem, suggestion)) all.push_back(*admitted);
+    }
+    if (suggestions.size() < asked) break;
+  }
+  all.resize(std::min(all.size(), count));
+  return all;
+}
+
+void Selector::clear() {
+  const std::lock_guard lock(mutex_);
+  buckets_.clear();
+}
+
+}  // namespace ltmatmul::lt
