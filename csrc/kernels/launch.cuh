@@ -1,0 +1,50 @@
+// Launches a kernel so that, on Hopper, its start overlaps the end of the kernel before it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/kernels.h"
+
+namespace ltmatmul::kernels {
+
+inline constexpr int kThreads = 256;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Every kernel that goes through `launch` calls this before it touches global memory.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// Code compiled for an older GPU also runs on Hopper, but it does not wait.
+constexpr bool built_for_hopper() {
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    if (architecture == 900) return true;
+  }
+  return false;
+}
+
+template <typename... Args>
+cudaError_t launch(void (*kernel)(Args...), int64_t blocks, dim3 threads, const Queue& queue,
+                   Args... args) {
+  if (blocks == 0) return cudaSuccess;
+  if (blocks > std::numeric_limits<int32_t>::max()) return cudaErrorInvalidConfiguration;
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = threads;
+  config.stream = queue.stream;
+  config.attrs = &overlap;
+  config.numAttrs = built_for_hopper() && queue.compute_capability == 90 ? 1 : 0;
+  return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+}  // namespace ltmatmul::kernels

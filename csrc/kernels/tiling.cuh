@@ -1,0 +1,132 @@
+// How the pointwise kernels walk a matrix. A thread owns a chunk of eight columns, which is one
+// 16-byte access of a 16-bit type and one byte of a ReLU mask, and visits it in several rows.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <initializer_list>
+
+#include "kernels/functors.cuh"
+#include "kernels/launch.cuh"
+
+namespace ltmatmul::kernels {
+
+inline constexpr int kChunk = 8;
+
+// Rows whose loads are in flight together: 64 bytes a thread for each operand.
+template <typename T, bool kAligned>
+inline constexpr int kUnroll = kAligned ? 8 / sizeof(T) : 1;
+
+// A block covers `threads.x` chunks of a slab of rows. Neighbouring blocks lie side by side.
+struct Tiling {
+  dim3 threads;
+  unsigned tiles = 0;  // across
+  int64_t slab_rows = 0;
+  int64_t slabs = 0;
+
+  Tiling(const Extent& extent, int64_t widest, int64_t rows_per_thread) {
+    const int64_t chunks = ceil_div(extent.columns, kChunk);
+    const auto across = static_cast<unsigned>(std::clamp<int64_t>(chunks, 1, widest));
+    threads = dim3(std::bit_ceil(across), kThreads / std::bit_ceil(across));
+    tiles = static_cast<unsigned>(ceil_div(chunks, threads.x));
+    slab_rows = threads.y * rows_per_thread;
+    slabs = std::max<int64_t>(1, ceil_div(extent.rows, slab_rows));
+  }
+
+  [[nodiscard]] int64_t blocks() const { return tiles * slabs; }
+};
+
+// The calling thread's part of the matrix: rows first_row, first_row + blockDim.y, and so on.
+struct Place {
+  int64_t slab, column, first_row, end_row;
+  int width;  // columns of the chunk that exist
+
+  __device__ Place(const Extent& extent, const Tiling& tiling)
+      : slab(blockIdx.x / tiling.tiles),
+        column((int64_t{blockIdx.x % tiling.tiles} * blockDim.x + threadIdx.x) * kChunk),
+        first_row(slab * tiling.slab_rows + threadIdx.y),
+        end_row(column < extent.columns ? min(extent.rows, (slab + 1) * tiling.slab_rows) : 0),
+        width(static_cast<int>(min(int64_t{kChunk}, extent.columns - column))) {}
+
+  __device__ uint8_t& mask_byte(const Rows& mask, int64_t row) const {
+    return static_cast<uint8_t*>(mask.data)[row * mask.ld + column / kChunk];
+  }
+
+  // Calls `load(row)` for several rows, and only then `use(row, loaded)` for each.
+  template <int kRows, typename Load, typename Use>
+  __device__ void for_each_row(Load load, Use use) const {
+    const int64_t step = blockDim.y;
+    for (int64_t row = first_row; row < end_row; row += kRows * step) {
+      decltype(load(row)) loaded[kRows];
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (row + i * step < end_row) loaded[i] = load(row + i * step);
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (row + i * step < end_row) use(row + i * step, loaded[i]);
+      }
+    }
+  }
+};
+
+// Eight elements, held as words so that two 16-bit ones share a register.
+template <typename T, bool kAligned>
+struct Chunk {
+  static constexpr int kWords = kChunk * sizeof(T) / sizeof(uint4);
+  uint4 words[kWords];
+
+  __device__ static T* address(const Rows& rows, int64_t row, const Place& place) {
+    return static_cast<T*>(rows.data) + row * rows.ld + place.column;
+  }
+
+  __device__ void load(const Rows& rows, int64_t row, const Place& place) {
+    const T* source = address(rows, row, place);
+    if constexpr (kAligned) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const uint4*>(source)[i];
+    } else {
+      T elements[kChunk];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) elements[i] = i < place.width ? source[i] : T(0.0F);
+      memcpy(words, elements, sizeof(words));
+    }
+  }
+
+  __device__ Wide<T> operator[](int i) const {
+    T elements[kChunk];
+    memcpy(elements, words, sizeof(words));
+    return static_cast<Wide<T>>(elements[i]);
+  }
+
+  __device__ static void store(const Wide<T> (&values)[kChunk], const Rows& rows, int64_t row,
+                               const Place& place) {
+    T* target = address(rows, row, place);
+    T elements[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) elements[i] = static_cast<T>(values[i]);
+    if constexpr (kAligned) {
+      Chunk chunk;
+      memcpy(chunk.words, elements, sizeof(words));
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) reinterpret_cast<uint4*>(target)[i] = chunk.words[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        if (i < place.width) target[i] = elements[i];
+      }
+    }
+  }
+};
+
+// Whether all chunks of all operands are whole and start at a multiple of 16 bytes.
+template <typename T>
+bool is_aligned(const Extent& extent, std::initializer_list<Rows> operands) {
+  return extent.columns % kChunk == 0 &&
+         std::all_of(operands.begin(), operands.end(), [](const Rows& rows) {
+           return (reinterpret_cast<uintptr_t>(rows.data) | rows.ld * sizeof(T)) % 16 == 0;
+         });
+}
+
+}  // namespace ltmatmul::kernels
