@@ -1,0 +1,110 @@
+// Under autocast each op has the dtypes of the stock PyTorch code that it stands for.
+#include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+#include "ops/autograd/tracked.h"
+#include "ops/checks.h"
+#include "ops/dispatch.h"
+
+namespace ltmatmul::ops {
+namespace {
+
+// Casts operands, and keeps autocast off for as long as it lives.
+class Caster {
+ public:
+  explicit Caster(c10::DeviceType device)
+      : device_(device),
+        dtype_(at::autocast::get_autocast_dtype(device)),
+        no_autocast_(at::autocast::get_autocast_dispatch_key_from_device_type(device)) {}
+
+  template <typename T>
+  T operator()(const T& tensor) const {
+    return at::autocast::cached_cast(dtype_, tensor, device_);
+  }
+
+  [[nodiscard]] Layer layer(const Tensor& weight, const MaybeTensor& bias) const {
+    Layer cast(weight, bias);
+    cast.weight = (*this)(weight);
+    cast.bias = (*this)(cast.bias);
+    return cast;
+  }
+
+  // A wider residual, such as a transformer's fp32 stream, keeps its precision: it is added
+  // afterwards, with type promotion.
+  template <typename Op>
+  Tensor with_residual(const Tensor& input, const MaybeTensor& residual, Op op) const {
+    const Tensor cast = (*this)(input);
+    const Tensor& addend = or_undefined(residual);
+    if (!addend.defined() || addend.scalar_type() == cast.scalar_type()) return op(cast, residual);
+    const Tensor out = op(cast, std::nullopt);
+    check_same_device("residual", addend, "input", input);
+    if (!out.is_nested()) check_broadcasts("residual", addend, out.sym_sizes());
+    return out + addend;
+  }
+
+ private:
+  c10::DeviceType device_;
+  ScalarType dtype_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_;
+};
+
+template <c10::DeviceType kDevice>
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              std::string_view activation, const MaybeTensor& residual) {
+  const Caster cast(kDevice);
+  return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
+    return tracked_linear(x, cast.layer(weight, bias), activation, addend);
+  });
+}
+
+template <c10::DeviceType kDevice>
+Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
+           const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
+           const MaybeTensor& residual, bool recompute) {
+  const Caster cast(kDevice);
+  return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
+    return tracked_mlp(x, cast.layer(weight1, bias1), cast.layer(weight2, bias2),
+                       {activation, addend, recompute});
+  });
+}
+
+template <c10::DeviceType kDevice>
+Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
+                 const Tensor& down_weight, std::string_view activation,
+                 const MaybeTensor& residual, const MaybeTensor& gate_bias,
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute) {
+  const Caster cast(kDevice);
+  return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
+    return tracked_gated_mlp(x, cast.layer(gate_weight, gate_bias), cast.layer(up_weight, up_bias),
+                             cast.layer(down_weight, down_bias), {activation, addend, recompute});
+  });
+}
+
+template <c10::DeviceType kDevice>
+MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
+                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
+                              const at::Scalar& alpha, const at::Scalar& beta,
+                              std::optional<ScalarType> out_dtype) {
+  const Caster cast(kDevice);
+  const auto extra = [&](const MaybeTensor& tensor) {
+    return tensor && tensor->scalar_type() == out_dtype ? tensor : cast(tensor);
+  };
+  return call::matmul_epilogue(cast(a), cast(b), epilogue, extra(bias), extra(aux), extra(c), alpha,
+                               beta, out_dtype);
+}
+
+template <c10::DeviceType kDevice>
+void register_autocast(torch::Library& m) {
+  m.impl("lt_linear", linear<kDevice>);
+  m.impl("lt_mlp", mlp<kDevice>);
+  m.impl("lt_gated_mlp", gated_mlp<kDevice>);
+  m.impl("lt_matmul_epilogue", matmul_epilogue<kDevice>);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) { register_autocast<at::kCPU>(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCUDA, m) { register_autocast<at::kCUDA>(m); }
+
+}  // namespace ltmatmul::ops

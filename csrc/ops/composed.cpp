@@ -1,0 +1,155 @@
+#include "ops/composed.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linear.h>
+#include <torch/library.h>
+
+#include "ops/activations.h"
+#include "ops/dispatch.h"
+
+namespace ltmatmul::ops {
+namespace {
+
+Tensor activate_and_add(const Tensor& pre, std::string_view activation,
+                        const MaybeTensor& residual) {
+  const Tensor out = apply_activation(pre, parse_activation(activation));
+  return or_undefined(residual).defined() ? out + *residual : out;
+}
+
+Tensor stock_linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                    std::string_view activation, const MaybeTensor& residual) {
+  return activate_and_add(at::linear(input, weight, bias), activation, residual);
+}
+
+// F.linear also takes a weight [K], and any bias that broadcasts to the output.
+Tensor general_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                      std::string_view activation, const MaybeTensor& residual) {
+  Tensor out = weight.dim() == 1 ? call::linear(input, weight.unsqueeze(0)).squeeze(-1)
+                                 : call::linear(input, weight);
+  for (const auto& [name, addend] :
+       {std::pair{"bias", bias}, std::pair{"residual", or_undefined(residual)}}) {
+    check_same_kind(name, addend, "input", input);
+    check_broadcasts(name, addend, out.sym_sizes());
+  }
+  return activate_and_add(bias.defined() ? out + bias : out, activation, residual);
+}
+
+Tensor mlp_by_layers(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
+                     const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
+                     const MaybeTensor& residual, bool /*recompute*/) {
+  return call::linear(call::linear(input, weight1, bias1, activation), weight2, bias2, "none",
+                      residual);
+}
+
+Tensor gated_mlp_by_layers(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
+                           const Tensor& down_weight, std::string_view activation,
+                           const MaybeTensor& residual, const MaybeTensor& gate_bias,
+                           const MaybeTensor& up_bias, const MaybeTensor& down_bias,
+                           bool /*recompute*/) {
+  const Activation function = parse_activation(activation);
+  check_same_sizes("up_weight", up_weight, "gate_weight", gate_weight);
+  const auto hidden = [&] {  // gate and up are freed before the output is allocated
+    const Tensor gate = call::linear(input, gate_weight, gate_bias);
+    const Tensor up = call::linear(input, up_weight, up_bias);
+    const bool untracked = !gate.requires_grad() && !up.requires_grad();
+    return untracked && is_native(gate) && is_native(up) && gate.dim() > 0
+               ? call::activate(gate, activation, up)
+               : apply_activation(gate, function) * up;
+  };
+  return call::linear(hidden(), down_weight, down_bias, "none", residual);
+}
+
+void register_compositions(torch::Library& m) {
+  m.impl("lt_linear", stock_linear);
+  m.impl("lt_mlp", mlp_by_layers);
+  m.impl("lt_gated_mlp", gated_mlp_by_layers);
+  m.impl("lt_matmul_epilogue", stock_matmul_epilogue);
+}
+
+}  // namespace
+
+bool is_native(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
+                                             c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::FuncTorchGradWrapper});
+  if (!tensor.defined()) return true;
+  return (tensor.is_cuda() || tensor.is_cpu() || tensor.is_meta()) &&
+         is_served(tensor.scalar_type()) && !tensor.is_nested() &&
+         tensor.layout() == at::kStrided && !tensor.key_set().has_any(kTransforms) &&
+         !tensor._fw_grad(0).defined();
+}
+
+bool is_ordinary_layer(const Tensor& weight, const Tensor& bias) {
+  return is_native(weight) && is_native(bias) && weight.dim() == 2 &&
+         (!bias.defined() || (bias.dim() == 1 && bias.sym_size(0) == weight.sym_size(0)));
+}
+
+Tensor linear_detour(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                     std::string_view activation, const MaybeTensor& residual) {
+  const Tensor& given_bias = or_undefined(bias);
+  const bool native_data = is_native(input) && is_native(or_undefined(residual));
+  if (native_data && is_ordinary_layer(weight, given_bias)) return {};
+  if (!native_data || !is_native(weight) || !is_native(given_bias)) {
+    check_same_kind("weight", weight, "input", input);
+    return stock_linear(input, weight, bias, activation, residual);
+  }
+  TORCH_CHECK(weight.dim() == 1 || weight.dim() == 2, "weight must be [N, K] or [K], but got ",
+              describe(weight));
+  return general_linear(input, weight, given_bias, activation, residual);
+}
+
+MatmulOutputs finish_matmul(const Tensor& product, const MatmulOperands& operands,
+                            const CheckedMatmul& checked, const at::Scalar& beta) {
+  const lt::EpilogueInfo& epilogue = checked.epilogue;
+  const Activation activation = activation_of(epilogue.function);
+  const ScalarType wide = at::toOpMathType(checked.dtype);
+  const auto output = [&](const Tensor& tensor) { return tensor.to(checked.dtype).contiguous(); };
+  const auto absent = [&](ScalarType dtype) {
+    return product.new_empty({0}, product.options().dtype(dtype));
+  };
+
+  Tensor pre = product.to(wide);
+  if (operands.c.defined() && !beta.equal(0)) pre = pre.add(operands.c, beta);
+  if (operands.bias.defined()) pre = pre + operands.bias.unsqueeze(-2);
+
+  Tensor out;
+  Tensor aux = absent(checked.aux_dtype);
+  if (epilogue.aux == lt::Aux::kRead) {
+    out = apply_derivative(pre, epilogue.has_mask() ? operands.aux : operands.aux.to(wide),
+                           activation);
+  } else {
+    out = apply_activation(pre, activation);
+    if (epilogue.aux == lt::Aux::kWritten) aux = epilogue.has_mask() ? relu_mask(pre) : output(pre);
+  }
+
+  Tensor sums = absent(checked.dtype);
+  if (epilogue.writes_sum()) {
+    const bool of_a = epilogue.vector == lt::Vector::kSumOfA;
+    const Tensor& summed =
+        epilogue.vector == lt::Vector::kSumOfOutput ? out : (of_a ? operands.a : operands.b);
+    sums = output(summed.sum(of_a ? -1 : -2, false, wide).expand_symint(checked.sizes.sums));
+  }
+  return {output(out), aux, sums, absent(at::kFloat)};
+}
+
+MatmulOutputs stock_matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
+                                    const MaybeTensor& bias, const MaybeTensor& aux,
+                                    const MaybeTensor& c, const at::Scalar& alpha,
+                                    const at::Scalar& beta, std::optional<ScalarType> out_dtype) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const MatmulOperands operands{a, b, or_undefined(bias), or_undefined(aux), or_undefined(c)};
+  const CheckedMatmul checked(operands, epilogue, out_dtype);
+  const ScalarType wide = at::toOpMathType(a.scalar_type());
+  return finish_matmul(a.to(wide).matmul(b.to(wide)) * alpha, operands, checked, beta);
+}
+
+// Backends without kernels of ours, nested tensors, torch.func and the older vmap.
+TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) { register_compositions(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeImplicitAutogradNestedTensor, m) {
+  register_compositions(m);
+}
+TORCH_LIBRARY_IMPL(torch_ltmatmul, FuncTorchDynamicLayerFrontMode, m) { register_compositions(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, Batched, m) { register_compositions(m); }
+
+}  // namespace ltmatmul::ops

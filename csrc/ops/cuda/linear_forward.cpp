@@ -1,0 +1,123 @@
+#include <torch/library.h>
+
+#include "lt/error.h"
+#include "ops/activations.h"
+#include "ops/checks.h"
+#include "ops/composed.h"
+#include "ops/cuda/product.h"
+#include "ops/cuda/rules.h"
+
+namespace ltmatmul::ops {
+namespace {
+
+// What is written for backward beside the output.
+enum class Keep : uint8_t { kNothing, kPreActivation, kMask };
+
+lt::Vector vector_of(const Gemm& gemm) {
+  return gemm.vector ? lt::Vector::kBias : lt::Vector::kUnused;
+}
+
+// Both routes take the layer as one GEMM with the residual for c and what is kept for aux.
+bool run_fused(const Context& context, Gemm& layer, Activation activation) {
+  layer.epilogue =
+      lt::epilogue_of(function_of(activation).value_or(lt::Function::kIdentity),
+                      layer.aux ? lt::Aux::kWritten : lt::Aux::kUnused, vector_of(layer));
+  return try_multiply(context, layer, {"forward", Route::kFused});
+}
+
+void run_unfused(const Context& context, const Gemm& layer, Activation activation, Keep keep) {
+  const Label label{"forward", Route::kUnfused};
+  const Matrix& pre = keep == Keep::kPreActivation ? layer.aux : layer.out;
+  // The bias costs the GEMM nothing, and there it is added before the one rounding.
+  const bool biased =
+      layer.vector && context.policy().forward != Route::kUnfused &&
+      try_multiply(context, {layer.a, layer.b, pre, lt::Epilogue::kBias, layer.vector}, label);
+  if (!biased) multiply(context, {layer.a, layer.b, pre}, label);
+
+  void* const bias = biased ? nullptr : layer.vector.data();
+  const bool rewrites_pre = bias != nullptr && keep == Keep::kPreActivation;
+  lt::require(
+      kernels::activate({.extent = pre.extent(),
+                         .activation = activation,
+                         .input = pre.as_rows(),
+                         .bias = bias,
+                         .other = layer.c.as_rows(),
+                         .out = layer.out.as_rows(),
+                         .pre = rewrites_pre ? pre.as_rows() : kernels::Rows(),
+                         .mask = keep == Keep::kMask ? layer.aux.as_rows() : kernels::Rows()},
+                        context.queue()),
+      "the activation kernel");
+}
+
+TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                   Activation activation, const Tensor& residual, Keep keep) {
+  check_linear(input, weight, bias, residual);
+  const Context context(input.device());
+  const ScalarType dtype = input.scalar_type();
+  at::DimVector sizes(input.sizes());
+  sizes.back() = weight.size(0);
+
+  Gemm layer{
+      .a = matrix_of(input, context.policy().batch_invariant ? Order::kRowMajor : Order::kAny),
+      .b = matrix_of(weight).t(),
+      .out = matrix_of(context.empty(sizes, dtype)),
+      .vector = matrix_of(bias, Order::kRowMajor)};
+  if (residual.defined()) {
+    layer.c =
+        matrix_of(residual.sizes() == sizes ? residual : residual.expand(sizes), Order::kRowMajor);
+  }
+  if (keep == Keep::kMask) sizes.back() = lt::mask_bytes(sizes.back());
+  if (keep != Keep::kNothing) {
+    layer.aux = matrix_of(context.empty(sizes, keep == Keep::kMask ? at::kByte : dtype));
+  }
+  if (activation == Activation::kNone && !layer.vector && !layer.c) {
+    multiply(context, layer, {"forward"});
+    return {std::move(layer.out.owner), {}};
+  }
+
+  const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
+    if (route == Route::kUnfused) {
+      run_unfused(context, layer, activation, keep);
+    } else if (!run_fused(context, layer, activation)) {
+      return std::nullopt;
+    }
+    return Results{layer.out.owner, layer.aux.owner};
+  };
+  // ReLU's epilogue can keep a mask, but not the pre-activation.
+  const Routes routes =
+      activation == Activation::kRelu && keep == Keep::kPreActivation
+          ? Routes{Route::kUnfused}
+          : forward_routes(context, layer, activation, runs_aligned(context, layer));
+  const Step step =
+      step_of(context, StepKind::kForward, {layer.m(), layer.k(), layer.n()}, dtype, activation,
+              {bias.defined(), residual.defined(), keep != Keep::kNothing});
+  run_step(context, step, routes, context.policy().forward, run);
+  return {std::move(layer.out.owner), std::move(layer.aux.owner)};
+}
+
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              std::string_view activation, const MaybeTensor& residual) {
+  if (Tensor out = linear_detour(input, weight, bias, activation, residual); out.defined()) {
+    return out;
+  }
+  return std::get<0>(forward(input, weight, or_undefined(bias), parse_activation(activation),
+                             or_undefined(residual), Keep::kNothing));
+}
+
+TensorPair linear_forward(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                          std::string_view activation, const MaybeTensor& residual, bool mask) {
+  const Activation function = parse_activation(activation);
+  TORCH_CHECK(mask ? function == Activation::kRelu : function != Activation::kNone, "there is no ",
+              mask ? "mask" : "pre-activation", " to keep for '", activation, "'");
+  return forward(input, weight, or_undefined(bias), function, or_undefined(residual),
+                 mask ? Keep::kMask : Keep::kPreActivation);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
+  m.impl("lt_linear", linear);
+  m.impl("_linear_forward", linear_forward);
+}
+
+}  // namespace ltmatmul::ops

@@ -1,0 +1,74 @@
+#include "ops/dispatch.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace ltmatmul::ops::call {
+namespace {
+
+// The handle of the op that `kCaller` stands for, which has the same signature.
+template <auto& kCaller>
+const auto& handle(const char* name) {
+  static const auto typed = c10::Dispatcher::singleton()
+                                .findSchemaOrThrow(name, "")
+                                .typed<std::remove_reference_t<decltype(kCaller)>>();
+  return typed;
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              std::string_view activation, const MaybeTensor& residual) {
+  return handle<linear>("torch_ltmatmul::lt_linear")
+      .call(input, weight, bias, activation, residual);
+}
+
+Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
+           const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
+           const MaybeTensor& residual, bool recompute) {
+  return handle<mlp>("torch_ltmatmul::lt_mlp")
+      .call(input, weight1, bias1, weight2, bias2, activation, residual, recompute);
+}
+
+Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
+                 const Tensor& down_weight, std::string_view activation,
+                 const MaybeTensor& residual, const MaybeTensor& gate_bias,
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute) {
+  return handle<gated_mlp>("torch_ltmatmul::lt_gated_mlp")
+      .call(input, gate_weight, up_weight, down_weight, activation, residual, gate_bias, up_bias,
+            down_bias, recompute);
+}
+
+MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
+                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
+                              const at::Scalar& alpha, const at::Scalar& beta,
+                              std::optional<ScalarType> out_dtype) {
+  return handle<matmul_epilogue>("torch_ltmatmul::lt_matmul_epilogue")
+      .call(a, b, epilogue, bias, aux, c, alpha, beta, out_dtype);
+}
+
+TensorPair linear_forward(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                          std::string_view activation, const MaybeTensor& residual, bool mask) {
+  return handle<linear_forward>("torch_ltmatmul::_linear_forward")
+      .call(input, weight, bias, activation, residual, mask);
+}
+
+TensorTriple linear_backward(const Tensor& grad, const MaybeTensor& input,
+                             const MaybeTensor& weight, const MaybeTensor& saved,
+                             std::string_view activation, bool bias_grad,
+                             ScalarType parameter_dtype, const MaybeTensor& next_weight,
+                             const MaybeTensor& addend, bool transposed, int64_t policy) {
+  return handle<linear_backward>("torch_ltmatmul::_linear_backward")
+      .call(grad, input, weight, saved, activation, bias_grad, parameter_dtype, next_weight, addend,
+            transposed, policy);
+}
+
+Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTensor& up) {
+  return handle<activate>("torch_ltmatmul::_activate").call(pre, activation, up);
+}
+
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
+                         std::string_view activation) {
+  return handle<gate_backward>("torch_ltmatmul::_gate_backward").call(grad, gate, up, activation);
+}
+
+}  // namespace ltmatmul::ops::call

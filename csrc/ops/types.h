@@ -1,0 +1,52 @@
+// Names and small helpers that all of the op layer uses.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "kernels/activation.h"
+
+namespace ltmatmul::ops {
+
+using at::ScalarType;
+using at::Tensor;
+using kernels::Activation;
+using MaybeTensor = std::optional<Tensor>;
+using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+using MatmulOutputs = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// An absent tensor arrives as nullopt from Python, and may be an undefined one from C++.
+inline const Tensor& or_undefined(const MaybeTensor& tensor) {
+  static const auto* const undefined = new Tensor;
+  return tensor.has_value() ? *tensor : *undefined;
+}
+
+inline MaybeTensor or_nullopt(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
+
+inline bool is_16_bit(ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
+
+inline bool is_served(ScalarType dtype) {
+  return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
+}
+
+// The tensor's sizes with another last one.
+inline at::SymDimVector with_last_size(const Tensor& tensor, c10::SymInt last) {
+  at::SymDimVector sizes(tensor.sym_sizes());
+  sizes.back() = std::move(last);
+  return sizes;
+}
+
+// [..., C] as [rows, C]. Unlike a size of -1, this also serves empty tensors.
+inline Tensor as_rows(const Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (int64_t i = 0; i + 1 < tensor.dim(); ++i) rows *= tensor.sym_size(i);
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+}
+
+}  // namespace ltmatmul::ops

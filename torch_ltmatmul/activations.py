@@ -1,0 +1,46 @@
+"""The activations' names, and their counterparts in PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STOCK: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+_FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (Tensor.relu, "relu"), (F.silu, "silu"))
+_MODULES = {nn.Identity: "none", nn.ReLU: "relu", nn.SiLU: "silu"}
+
+
+def checked_name(activation: str) -> str:
+    """Returns `activation`, or raises if it is not one of the names."""
+    if not isinstance(activation, str) or activation not in STOCK:
+        raise ValueError(f"activation must be one of {', '.join(STOCK)}, but got {activation!r}")
+    return activation
+
+
+def activation_name(fn: object) -> str | None:
+    """Our name for a function or module such as `F.relu` or `nn.GELU("tanh")`, else `None`.
+
+    Subclasses give `None`, because they may compute something else.
+    """
+    if isinstance(fn, nn.Module):
+        if type(fn) is nn.GELU:
+            return _GELU_FORMS.get(fn.approximate)
+        return _MODULES.get(type(fn))
+    keywords = {}
+    if isinstance(fn, partial) and not fn.args:
+        fn, keywords = fn.func, fn.keywords
+    if fn is F.gelu and keywords.keys() <= {"approximate"}:
+        return _GELU_FORMS.get(keywords.get("approximate", "none"))
+    if keywords.keys() <= {"inplace"}:
+        return next((name for known, name in _FUNCTIONS if fn is known), None)
+    return None

@@ -1,0 +1,73 @@
+"""Shows which GEMMs a piece of code runs."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ._library import ops
+
+
+class GemmRecord(NamedTuple):
+    """One cuBLASLt call, `[m, k] @ [k, n]`, with its sizes before any padding.
+
+    `op` is `forward`, `grad_input`, `grad_weight`, `grad_hidden`, `matmul_epilogue` or `plan`.
+    `route` is a name that `force_route` takes, or `plain` where there is nothing to choose; it
+    ends in `+padded` where operands were padded.
+    """
+
+    op: str
+    m: int
+    k: int
+    n: int
+    dtype: torch.dtype
+    route: str
+    epilogue: str
+    algorithm: str
+
+
+class Explanation(list[GemmRecord]):
+    """A list of records that prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no cuBLASLt GEMM ran"
+        rows = [GemmRecord._fields]
+        rows += [tuple(str(cell).removeprefix("torch.") for cell in record) for record in self]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _parse(line: str) -> GemmRecord:
+    op, m, k, n, dtype, *rest = line.split("\t")
+    return GemmRecord(op, int(m), int(k), int(n), getattr(torch, dtype), *rest)
+
+
+_lock = threading.Lock()
+_open: dict[object, Explanation] = {}
+
+
+def _hand_out(keep_recording: bool) -> None:
+    """Gives what was recorded so far to every `explain` that is running."""
+    records = [_parse(line) for line in ops._take_records(keep_recording)]
+    for explanation in _open.values():
+        explanation.extend(records)
+
+
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
+    """Runs `fn(*args, **kwargs)` once and lists the GEMMs that were launched meanwhile.
+
+    All threads are recorded, so a backward inside `fn` shows. CPU tensors give an empty list.
+    """
+    call, explanation = object(), Explanation()
+    with _lock:
+        _hand_out(keep_recording=True)
+        _open[call] = explanation
+    try:
+        fn(*args, **kwargs)
+    finally:
+        with _lock:
+            _hand_out(keep_recording=len(_open) > 1)
+            del _open[call]
+    return explanation

@@ -1,0 +1,161 @@
+"""One explicit cuBLASLt call, for those who want it under their own control."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401 - registers the class that Plan wraps
+from .functional import MatmulResult
+
+Scalar = float | complex | Tensor
+
+
+class UnsupportedError(RuntimeError):
+    """The request is well formed, but cuBLASLt has no safe algorithm for it on this GPU."""
+
+
+class Candidate(NamedTuple):
+    """An algorithm that can run a plan. `microseconds` is set by `Plan.autotune`."""
+
+    algorithm: str
+    workspace_size: int
+    microseconds: float | None = None
+
+
+def _split(scalar: Scalar) -> tuple[complex, Tensor | None]:
+    """A scalar as the library takes it: a number on the host, or a tensor on the device."""
+    return (1 + 0j, scalar) if isinstance(scalar, Tensor) else (complex(scalar), None)
+
+
+class Plan:
+    """`epilogue(alpha * a @ b + beta * c + bias)` as exactly one cuBLASLt call.
+
+    The arguments are those of `matmul_epilogue`, as examples: real or meta tensors whose sizes,
+    strides, dtypes, conjugation and alignment every later call must keep. Nothing is copied,
+    padded or recorded for autograd. A matrix must be dense along one of its two dimensions (`c`,
+    `aux` and `out` along the last), and batch dimensions must flatten to one stride.
+
+    Args:
+        alpha, beta: numbers, or one-element tensors on the device, which a replayed graph reads
+            anew. Both are of one kind if `c` is given. Tensors have the dtype of the compute
+            type: float32, unless that is fp16, fp64 or the operands are complex.
+        out: an example of the output, if it is not contiguous. `out` may be `c`.
+        compute: `"fp32"`, `"tf32"`, `"fast_fp16"`, `"fast_bf16"`, `"bf16x9"`, `"fp16"` or
+            `"fp64"`. By default PyTorch's switches decide when the plan is built.
+        bias_dtype, aux_dtype: of the bias gradient and GELU aux that the plan writes; by default
+            the output's.
+        max_workspace: the most bytes of workspace that an algorithm may need.
+        device: the GPU to plan for when the examples are meta tensors; by default the current one.
+
+    Raises:
+        UnsupportedError: if cuBLASLt cannot do this in one call. A malformed request raises
+            `ValueError` or `RuntimeError`, even without a GPU.
+    """
+
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        epilogue: str = "none",
+        *,
+        bias: Tensor | None = None,
+        aux: Tensor | None = None,
+        c: Tensor | None = None,
+        alpha: Scalar = 1,
+        beta: Scalar = 1,
+        out_dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+        compute: str | None = None,
+        bias_dtype: torch.dtype | None = None,
+        aux_dtype: torch.dtype | None = None,
+        max_workspace: int | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        self._alpha, self._beta = alpha, beta
+        self._plan = torch.classes.torch_ltmatmul._Plan(
+            epilogue,
+            [a, b, bias, aux, c, out, None, _split(alpha)[1], _split(beta)[1], None],
+            [out_dtype, bias_dtype, aux_dtype],
+            compute,
+            max_workspace,
+            None if device is None else torch.device(device),
+        )
+        if refusal := self._plan.refusal():
+            raise UnsupportedError(refusal)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes of workspace that the selected algorithm needs."""
+        return int(self._plan.selected()[1])
+
+    @property
+    def algorithm(self) -> str:
+        """The selected algorithm's attributes, as `explain` shows them."""
+        return str(self._plan.selected()[0])
+
+    def candidates(self, n: int = 8) -> list[Candidate]:
+        """Up to `n` algorithms that pass the fault filter. The first is the default."""
+        return [Candidate(*entry) for entry in self._plan.candidates(n)]
+
+    def select(self, i: int) -> None:
+        """Uses entry `i` of `candidates` from now on."""
+        self._plan.select(i)
+
+    def autotune(self, a: Tensor, b: Tensor, *, n: int = 8, **operands: Any) -> list[Candidate]:
+        """Times `candidates(n)` on these operands, selects the winner, and returns the times.
+
+        The operands are those of a call, and none is written to. The default stays selected unless
+        another agrees with it numerically and beats it by more than the noise. A candidate that
+        disagrees has an infinite time.
+        """
+        times = self._plan.autotune(*self._arguments(a, b, **operands), n)
+        return [
+            candidate._replace(microseconds=time)
+            for candidate, time in zip(self.candidates(n), times, strict=True)
+        ]
+
+    def __call__(self, a: Tensor, b: Tensor, **operands: Any) -> MatmulResult:
+        """Launches the GEMM on the current stream.
+
+        Keywords: the inputs `bias`, `aux` and `c`; `alpha` and `beta`, by default the plan's own;
+        the buffers `out`, `aux` and `bias_grad` to write; and `workspace`, a contiguous,
+        256-byte aligned tensor of at least `workspace_size` bytes. Only the buffers that are left
+        out are allocated.
+        """
+        out, aux, bias_grad = self._plan.run(*self._arguments(a, b, **operands))
+        return MatmulResult(out, aux, bias_grad, None)
+
+    def __repr__(self) -> str:
+        return f"Plan({self.algorithm}, workspace_size={self.workspace_size})"
+
+    def _arguments(
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        bias: Tensor | None = None,
+        aux: Tensor | None = None,
+        c: Tensor | None = None,
+        alpha: Scalar | None = None,
+        beta: Scalar | None = None,
+        out: Tensor | None = None,
+        bias_grad: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> tuple[list[Tensor | None], complex, complex]:
+        host_alpha, device_alpha = _split(self._alpha if alpha is None else alpha)
+        host_beta, device_beta = _split(self._beta if beta is None else beta)
+        tensors = [a, b, bias, aux, c, out, bias_grad, device_alpha, device_beta, workspace]
+        return tensors, host_alpha, host_beta
+
+
+def supported(a: Tensor, b: Tensor, epilogue: str = "none", **options: Any) -> bool:
+    """Whether `Plan` can be built from these arguments. It launches nothing.
+
+    Without a GPU the answer is `False`. A malformed question raises, as it does in `Plan`.
+    """
+    try:
+        Plan(a, b, epilogue, **options)
+    except UnsupportedError:
+        return False
+    return True
