@@ -106,13 +106,13 @@ def test_loss_scaling_sees_an_overflow(device):
     layer = lt.LinearActivation(32, 32, "gelu_tanh", device=device)
     before = layer.weight.detach().clone()
     optimizer = torch.optim.SGD(layer.parameters(), lr=1)
-    scaler = torch.amp.GradScaler(device, init_scale=2.0**15)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**17)
     with torch.autocast(device, torch.float16):
         loss = layer(torch.full((64, 32), 4.0, device=device)).float().sum()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
-    assert scaler.get_scale() == 2.0**14
+    assert scaler.get_scale() == 2.0**16
     assert_equal(layer.weight.detach(), before)
 
 

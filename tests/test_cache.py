@@ -103,12 +103,11 @@ def test_shape_dtype_layout_alignment_and_epilogue_each_have_their_plan():
 
 @pytest.mark.gpu
 def test_a_missing_kernel_is_asked_for_once():
-    a, b, aux = torch.randn(3, 64, 64, dtype=torch.bfloat16, device="cuda")
-    refused = partial(lt.matmul_epilogue, a[:, :1].contiguous(), b[:1], "dgelu", aux=aux)
-    with lt.force_route("unpadded"):  # cuBLASLt has no DGELU for k = 1
-        (gemm,) = lt.explain(refused)
-        misses = lt.cache_info().misses
-        refused()
+    a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device="cuda")
+    refused = partial(lt.matmul_epilogue, a, b, "bgrada")  # it exists only for a transposed a
+    (gemm,) = lt.explain(refused)
+    misses = lt.cache_info().misses
+    refused()
     assert gemm.route == "unfused"
     assert lt.cache_info().misses == misses
 

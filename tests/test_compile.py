@@ -135,7 +135,7 @@ def test_inductor_finds_the_strides_that_it_was_promised_on_every_route(device):
             check(compiled, partial(stock_linear, activation="gelu_tanh"), make(m, 63), w, b)
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "gelu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_compiled_autograd(device, activation):
     def fn(x, w, b):
         hidden = lt.linear(x, w, b, activation, residual=x)

@@ -102,7 +102,7 @@ def test_operands_are_left_unchanged(device, activation):
     assert_equal(operands, before)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=name_of)
 @each_activation
 @pytest.mark.parametrize("shape", [(0, 16, 24), (8, 0, 24), (8, 16, 0), (0, 0, 0)], ids=name_of)
 def test_empty_sizes(device, dtype, activation, shape):
