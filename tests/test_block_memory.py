@@ -88,5 +88,6 @@ def test_nothing_is_held_out_of_autograds_sight(block, recompute):
     before = live_bytes()
     out = block.ours(**leaves, **options)
     assert live_bytes() - before == saved + out.nbytes
-    torch.autograd.grad(out, list(present(leaves).values()), torch.ones_like(out))
+    with torch.autograd.set_multithreading_enabled(False):  # a worker would let go a moment later
+        torch.autograd.grad(out, list(present(leaves).values()), torch.ones_like(out))
     assert live_bytes() - before == out.nbytes

@@ -29,7 +29,8 @@ def parameters_of(block, model):
 
 
 def is_fused(block, model, *arguments):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         model(*arguments)
     return f"torch_ltmatmul::lt_{block.name}" in {event.name for event in profile.events()}
 

@@ -34,10 +34,10 @@ def test_the_end_of_a_long_sum_is_kept(block, long, dtype):
     grad = tail(operands["input"].new_empty(sizes[0], sizes[3]), 1)
 
     wide = dict(zip(operands, to_float64(*operands.values()), strict=True))
-    exact = block.run(wide, "none", grad, fn=block.stock)
-    for route in ("bgradb", "column_sum"):
-        with lt.force_route(route):
-            results = block.run(operands, "none", grad)
+    exact = block.run(wide, "relu", grad, fn=block.stock)
+    for routes in (["fused", "drelu", "bgradb"], ["unfused", "column_sum"]):
+        with lt.force_route(*routes):
+            results = block.run(operands, "relu", grad)
         assert_all_equal({name: result.double() for name, result in results.items()}, exact)
 
 

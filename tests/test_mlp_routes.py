@@ -60,10 +60,7 @@ def test_unfused_runs_no_activation_epilogue(activation):
 @each_epilogue_route
 def test_hidden_gradient_through_an_epilogue(route, activation, dtype):
     record = hidden_gradient(checked([route], activation, dtype))
-    allowed = [(route, route)]
-    if activation == "relu" and dtype not in HALF_DTYPES:
-        allowed.append(("unfused", "none"))  # the filter may refuse every kernel that makes a mask
-    assert (record.route, record.epilogue) in allowed
+    assert (record.route, record.epilogue) == (route, route)
     assert (record.m, record.k, record.n) == (192, 96, 256)
 
 
@@ -79,7 +76,8 @@ def test_each_bias_gradient_is_made_once(route, activation, bias_route):
 
 @each_epilogue_route
 def test_epilogue_routes_with_recomputation(route, activation):
-    assert hidden_gradient(checked([route], activation, recompute=True)).route == route
+    taken = hidden_gradient(checked([route], activation, recompute=True)).route
+    assert taken == route or (activation, taken) == ("relu", "unfused")  # DRELU needs the mask
 
 
 @each_epilogue_route
@@ -119,12 +117,12 @@ def test_unaligned_sizes(route, activation, padding):
     records = checked(["fused", route, "bgradb", padding], activation, sizes=UNALIGNED)
     taken, _, padded = hidden_gradient(records).route.partition("+")
     assert taken in (route, "unfused")
-    assert bool(padded) == (padding == "padded")
+    assert bool(padded) == (padding == "padded" or "gelu" in taken)  # GELU's aux must be aligned
 
 
 @each_epilogue_route
 def test_one_output_feature(route, activation):
-    """DGELU and DRELU refuse an inner size of 1, so another route has to serve."""
+    """DGELU and DRELU refuse an inner size of 1, so padding or another route has to serve."""
     records = checked([route, "unpadded"], activation, sizes=(192, 64, 256, 1))
     assert hidden_gradient(records).k == 1
 

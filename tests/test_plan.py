@@ -5,15 +5,7 @@ import itertools
 import pytest
 import torch
 from layouts import column_major
-from plans import (
-    K,
-    M,
-    N,
-    assert_right,
-    check_plan,
-    epilogue_operands,
-    matrices,
-)
+from plans import K, M, N, assert_right, check_plan, epilogue_operands, matrices
 from support import DTYPES, HALF_DTYPES, TF32_EPS, name_of, offset_copy
 
 import torch_ltmatmul as lt
@@ -197,7 +189,10 @@ def test_compute_types(compute, dtype, eps):
 
 def test_tf32_switch_is_read_when_the_plan_is_built():
     """TF32 keeps 10 bits of each operand's fraction."""
-    a, identity = torch.full((512, 512), 1 + 2.0**-20, device="cuda"), torch.eye(512, device="cuda")
+    a, identity = (
+        torch.full((512, 512), 1 + 2.0**-20, device="cuda"),
+        torch.eye(512, device="cuda"),
+    )
     strict, asked_for = lt.Plan(a, identity), lt.Plan(a, identity, compute="tf32")
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     switched, overridden = lt.Plan(a, identity), lt.Plan(a, identity, compute="fp32")

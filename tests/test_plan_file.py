@@ -68,7 +68,7 @@ def document(path):
 def test_an_empty_file_has_the_stamp(path):
     gpu, capability = "no GPU", (0, 0)
     if torch.cuda.is_available():
-        gpu, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+        gpu, capability = (torch.cuda.get_device_name(), torch.cuda.get_device_capability())
     assert saved(path) == {
         "format": "torch_ltmatmul.plans",
         "version": 1,

@@ -118,9 +118,19 @@ def test_transposition_and_conjugation_must_match():
 
 
 @pytest.mark.gpu
+def test_an_output_must_not_overlap_an_input():
+    a, b = (torch.ones(64, 64, device="cuda") for _ in range(2))
+    plan = lt.Plan(a, b)
+    for out in (a, b):
+        with pytest.raises(ERRORS, match=r"\bout\b"):
+            plan(a, b, out=out)
+    assert plan(a, b).out.eq(64).all()
+
+
+@pytest.mark.gpu
 def test_a_call_has_the_operands_of_its_plan():
     a, b = matrices()
-    bias, c, one = torch.randn_like(b[0]), a.new_ones(M, N), torch.ones(1, device="cuda")
+    bias, c, one = (torch.randn_like(b[0]), a.new_ones(M, N), torch.ones(1, device="cuda"))
     for name, epilogue, operand in [("bias", "bias", bias), ("c", "none", c)]:
         with pytest.raises(ERRORS, match=rf"\b{name}\b"):
             lt.Plan(a, b, epilogue, **{name: operand})(a, b)

@@ -162,9 +162,9 @@ def test_inside_autotune_it_tunes_every_bucket(request):
     model = lt.Linear(16, 32, bias=False, device="cuda", dtype=torch.bfloat16)
     start, random_state = ops._tuning_progress()[0], torch.cuda.get_rng_state()
     with lt.autotune(progress=False):
-        lt.warmup(model, 12)
+        edges = lt.warmup(model, 12)
         tuned = ops._tuning_progress()[0]
         assert torch.equal(torch.cuda.get_rng_state(), random_state)
-        for tokens in range(2, 13):
+        for tokens in edges:
             train_and_infer(model, tokens, torch.bfloat16)
     assert ops._tuning_progress()[0] == tuned > start

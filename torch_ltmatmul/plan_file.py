@@ -25,7 +25,7 @@ _Choice = TypeVar("_Choice")
 
 # Field 0 of problems and steps is the CUDA index, which means nothing in another process.
 _fields = ops._tuned_fields()
-_PROBLEM_FIELDS, _ALGORITHM_FIELDS, _STEP_FIELDS = _fields[0][1:], _fields[1], _fields[2][1:]
+_PROBLEM_FIELDS, _ALGORITHM_FIELDS, _STEP_FIELDS = (_fields[0][1:], _fields[1], _fields[2][1:])
 
 
 class _Stamp(NamedTuple):
