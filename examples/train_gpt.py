@@ -152,6 +152,7 @@ def main() -> None:
         print(f"Training on {torch.cuda.get_device_name()} under bf16 autocast.")
     else:
         print("No CUDA GPU: a smaller model trains on the CPU, where cuBLASLt plays no part.")
+        torch.set_num_threads(1)  # on a busy machine, threads make such small ops far slower
     print(
         f"{len(text):,} bytes of text, {args.depth} blocks of width {args.width}, "
         f"{args.steps} steps of {args.batch} x {args.context} bytes.",
