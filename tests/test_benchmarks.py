@@ -13,7 +13,7 @@ import torch
 from benchmarks import __main__ as cli
 from benchmarks import graphs, timer
 from benchmarks.report import Report
-from benchmarks.suites import SUITES, invariant, memory
+from benchmarks.suites import SUITES, invariant, kernels, memory
 
 
 class TinyTimer(timer.Timer):
@@ -35,6 +35,7 @@ def cuda(monkeypatch):
     for module in (timer, graphs, memory):
         monkeypatch.setattr(module, "cuda", cuda)
     monkeypatch.setattr(timer, "_WALL_TURN_US", 1)
+    monkeypatch.setattr(kernels, "_resize", lambda *_: None)  # _pad has no CPU kernel
     monkeypatch.setattr(invariant, "MAX_TOKENS", 64)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     return cuda

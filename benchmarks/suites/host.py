@@ -32,7 +32,10 @@ def _module_step(kind: type[nn.Linear], weight: Tensor, bias: Tensor) -> Variant
 
 def _repeated_calls(timer: Timer, report: Report) -> None:
     table = report.table(f"Wall time per call, {SMALL} with bias")
-    functions = {"lt.linear": lt.linear, "torch.ops": torch.ops.torch_ltmatmul.lt_linear}
+    functions: dict[str, Variant] = {
+        "lt.linear": lt.linear,
+        "torch.ops": torch.ops.torch_ltmatmul.lt_linear,
+    }
     for name, function in functions.items():
         with table.case(f"{name} against F.linear") as row:
             variants: dict[str, Variant] = {"eager": F.linear, "ours": function}
