@@ -16,7 +16,7 @@ Cells = dict[str, str | float]
 def _recording_failure(label: str, failures: list[str]) -> Iterator[None]:
     try:
         yield
-    except Exception:  # noqa: BLE001 - the remaining cases are still worth measuring
+    except Exception:  # the remaining cases are still worth measuring
         print(f"{label} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         failures.append(label)
 

@@ -24,7 +24,7 @@ RUNS = {
     "lt.Linear + lt.MLP": Layers(lt.Linear, partial(lt.MLP, activation="gelu_tanh")),
 }
 GPU_SIZES = {"steps": 200, "width": 512, "depth": 4, "context": 256, "batch": 32}
-CPU_SIZES = {"steps": 100, "width": 64, "depth": 2, "context": 64, "batch": 16}
+CPU_SIZES = {"steps": 80, "width": 64, "depth": 2, "context": 64, "batch": 16}
 SIZE_HELP = {
     "steps": "training steps in each run",
     "width": f"the model's width, a multiple of {HEAD_WIDTH}",

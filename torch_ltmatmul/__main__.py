@@ -133,7 +133,7 @@ def _self_check(device: str) -> bool:
     for name, check in checks.items():
         try:
             fault = check()
-        except Exception as error:  # noqa: BLE001 - the other checks help to place the fault
+        except Exception as error:  # the other checks help to place the fault
             fault = f"{type(error).__name__}: {error}"
         if fault is None:
             passed += 1
