@@ -38,7 +38,7 @@ def activation_name(fn: object) -> str | None:
         return _MODULES.get(type(fn))
     keywords = {}
     if isinstance(fn, partial) and not fn.args:
-        fn, keywords = fn.func, fn.keywords
+        keywords, fn = fn.keywords, fn.func
     if fn is F.gelu and keywords.keys() <= {"approximate"}:
         return _GELU_FORMS.get(keywords.get("approximate", "none"))
     if keywords.keys() <= {"inplace"}:

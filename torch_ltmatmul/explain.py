@@ -33,7 +33,7 @@ class Explanation(list[GemmRecord]):
     def __repr__(self) -> str:
         if not self:
             return "no cuBLASLt GEMM ran"
-        rows = [GemmRecord._fields]
+        rows: list[tuple[str, ...]] = [GemmRecord._fields]
         rows += [tuple(str(cell).removeprefix("torch.") for cell in record) for record in self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

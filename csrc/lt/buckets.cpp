@@ -23,6 +23,14 @@ bool tokens_are_strided(const Problem& problem) {
   return problem.tokens == Tokens::kK && problem.op_a == CUBLAS_OP_N && problem.op_b != CUBLAS_OP_N;
 }
 
+int64_t tokens_of(const Problem& problem) {
+  return problem.tokens == Tokens::kK ? problem.k : problem.n;
+}
+
+bool has_bucket(const Problem& problem) {
+  return problem.batch == 1 && tokens_of(problem) > 1 && tokens_are_strided(problem);
+}
+
 }  // namespace
 
 int64_t bucket_edge(int64_t tokens) {
@@ -43,12 +51,15 @@ Problem with_tokens(const Problem& problem, int64_t tokens) {
   return other;
 }
 
+Problem at_edge(const Problem& problem) {
+  return has_bucket(problem) ? with_tokens(problem, bucket_edge(tokens_of(problem))) : problem;
+}
+
 Problem bucket_of(const Problem& problem) {
-  const int64_t tokens = problem.tokens == Tokens::kK ? problem.k : problem.n;
-  if (problem.batch != 1 || tokens == 1 || !tokens_are_strided(problem)) return problem;
-  const Problem octave = with_tokens(problem, std::max<int64_t>(8, power_of_two_from(tokens)));
-  if (estimated_microseconds(octave) < kLaunchMicroseconds) return octave;
-  return with_tokens(problem, bucket_edge(tokens));
+  if (!has_bucket(problem)) return problem;
+  const Problem octave =
+      with_tokens(problem, std::max<int64_t>(8, power_of_two_from(tokens_of(problem))));
+  return estimated_microseconds(octave) < kLaunchMicroseconds ? octave : at_edge(problem);
 }
 
 double estimated_microseconds(const Problem& problem) {

@@ -56,7 +56,7 @@ std::optional<Algorithm> PlanCache::tuned_algorithm(const Problem& problem) {
     const std::lock_guard lock(mutex_);
     if (tuned_.empty()) return std::nullopt;
     auto found = tuned_.find(problem);
-    if (found == tuned_.end()) found = tuned_.find(bucket_of(problem));
+    if (found == tuned_.end()) found = tuned_.find(at_edge(problem));
     if (found == tuned_.end()) return std::nullopt;
     config = found->second;
   }
@@ -72,7 +72,7 @@ void PlanCache::add_tuned(const TunedChoices& choices) {
   const std::lock_guard lock(mutex_);
   for (const auto& [problem, config] : choices) tuned_[problem] = config;
   plans_.erase_if([&](const Problem& problem) {
-    return choices.contains(problem) || choices.contains(bucket_of(problem));
+    return choices.contains(problem) || choices.contains(at_edge(problem));
   });
   ++generation_;
 }

@@ -55,8 +55,9 @@ Matrix empty_matrix(const Context& context, int64_t rows, int64_t columns, Scala
 }
 
 // The pre-activation's gradient from that of the next layer's output, and perhaps the bias's.
+// `kernel_sums` is `sums_dtype`, unless our kernels are to leave the bias to BGRADB.
 Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix& next_weight,
-                        const Derivative& derivative, SumsDtype sums_dtype) {
+                        const Derivative& derivative, SumsDtype sums_dtype, SumsDtype kernel_sums) {
   const Activation activation = derivative.activation;
   const bool relu = activation == Activation::kRelu;
   const Gemm plain{grad, next_weight,
@@ -67,7 +68,7 @@ Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix
     if (route == Route::kUnfused) {
       multiply(context, plain, label);
       return Results{plain.out.owner,
-                     derive_and_sum(context, plain.out, derivative, plain.out, sums_dtype)};
+                     derive_and_sum(context, plain.out, derivative, plain.out, kernel_sums)};
     }
     const bool sums = route == Route::kDgeluBgrad || route == Route::kDreluBgrad;
     Gemm fused = plain;
@@ -78,13 +79,14 @@ Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix
     if (sums) fused.vector = matrix_of(context.empty({plain.n()}, grad.dtype()));
     if (!try_multiply(context, fused, label)) return std::nullopt;
     if (sums && sums_dtype) return Results{plain.out.owner, fused.vector.owner.to(*sums_dtype)};
-    return Results{plain.out.owner, timed ? column_sums(context, plain.out, sums_dtype) : Tensor()};
+    return Results{plain.out.owner,
+                   timed ? column_sums(context, plain.out, kernel_sums) : Tensor()};
   };
 
   const bool fusable =
       relu ? derivative.saved.dtype() == at::kByte : activation == Activation::kGeluTanh;
   const Step step = step_of(context, StepKind::kHiddenGradient, {plain.m(), plain.k(), plain.n()},
-                            grad.dtype(), activation, {sums_dtype.has_value()});
+                            grad.dtype(), activation, {kernel_sums.has_value()});
   const Routes routes =
       hidden_gradient_routes(context, plain, activation, fusable, runs_aligned(context, plain));
   const Route forced = relu ? context.policy().relu_gradient : context.policy().gelu_gradient;
@@ -141,11 +143,11 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
 
   Tensor grad_bias;
   const bool left_to_bgradb = input && context.policy().bias_gradient == Route::kBgradB;
-  const SumsDtype early_sums =
-      bias_grad && !left_to_bgradb ? SumsDtype(parameter_dtype) : SumsDtype();
+  const SumsDtype sums = bias_grad ? SumsDtype(parameter_dtype) : SumsDtype();
+  const SumsDtype early_sums = left_to_bgradb ? SumsDtype() : sums;
   if (next_weight) {
     Results results =
-        hidden_gradient(context, grad, matrix_of(*next_weight), derivative, early_sums);
+        hidden_gradient(context, grad, matrix_of(*next_weight), derivative, sums, early_sums);
     grad = matrix_of(results[0]);
     grad_bias = std::move(results[1]);
   } else if (saved) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <vector>
 
 #include "lt/error.h"
@@ -31,11 +32,14 @@ std::optional<Run> merge(at::IntArrayRef sizes, at::IntArrayRef strides) {
 
 // A dimension of size 1 has an arbitrary stride, so its leading dimension is derived.
 std::optional<Matrix> lay_out(const Tensor& tensor, Run rows, Run columns, Order order) {
-  const auto leading = [](Run lines, Run along) -> std::optional<int64_t> {
+  const auto leading = [&](Run lines, Run along) -> std::optional<int64_t> {
     if (lines.size == 0 || along.size == 0) return along.size;
     if (along.size > 1 && along.stride != 1) return std::nullopt;
     if (lines.size == 1) return along.size;
-    return lines.stride >= along.size ? std::optional(lines.stride) : std::nullopt;
+    // The fast kernels are wrong for lines more than 2 GiB apart, and the others may refuse them.
+    const bool far_apart = lines.stride > along.size && lines.stride * tensor.element_size() >
+                                                            std::numeric_limits<int32_t>::max();
+    return lines.stride >= along.size && !far_apart ? std::optional(lines.stride) : std::nullopt;
   };
   if (const auto ld = leading(rows, columns)) return Matrix{tensor, rows.size, columns.size, *ld};
   if (const auto ld = leading(columns, rows); ld && order == Order::kAny) {
