@@ -45,11 +45,17 @@ def linear(
 
     `residual` broadcasts to the output's shape. The result is contiguous.
     """
+    if (
+        residual is None
+        and activation == "none"
+        and type(input) is Tensor
+        and type(weight) in _PLAIN
+        and type(bias) in _PLAIN
+    ):
+        return _linear(input, weight, bias)  # the common call: no loop, and no defaults to parse
     if _has_subclass(input, weight, bias, residual):
         out = STOCK[checked_name(activation)](F.linear(input, weight, bias))
         return out if residual is None else out + residual
-    if residual is None and activation == "none":
-        return _linear(input, weight, bias)  # defaults are cheaper to fill in than to parse
     return _linear(input, weight, bias, activation, residual)
 
 
@@ -126,7 +132,8 @@ def matmul_epilogue(
 
     - `none`, `bias`, `relu`, `relu_bias`, `gelu`, `gelu_bias`.
     - `relu_aux`, `relu_aux_bias` also return a mask, `uint8 [..., M, 16 * ceil(N / 128)]` with the
-      lowest bit first; `gelu_aux`, `gelu_aux_bias` the pre-activation `[..., M, N]`.
+      lowest bit first, set where the pre-activation is zero or more; `gelu_aux`, `gelu_aux_bias`
+      the pre-activation `[..., M, N]`.
     - `drelu`, `dgelu` multiply by the derivative at `aux`. `drelu_bgrad`, `dgelu_bgrad` also return
       the result's column sums `[..., N]`.
     - `bgrada` also returns `a` summed over K, `[..., M]`; `bgradb` the same of `b`, `[..., N]`.

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(Activate args, Tilin
 #pragma unroll
           for (int i = 0; i < kChunk; ++i) values[i] += loaded.other[i];
         }
-        C::store(values, args.out, row, place);
+        if (args.out.data != nullptr) C::store(values, args.out, row, place);
       });
 }
 

@@ -61,7 +61,7 @@ __device__ void sum_over_block(const ActivationBackward& args, const Tiling& til
 }
 
 template <typename T, typename F, bool kAligned>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     activation_backward_kernel(ActivationBackward args, Tiling tiling) {
   constexpr bool kOnlySums = std::is_same_v<F, Identity<T>>;
   using C = Chunk<T, kAligned>;

@@ -38,7 +38,7 @@ struct Activate {
   void* bias = nullptr;
   Rows other;  // multiplies the activation if `gated`, and is otherwise added to it
   bool gated = false;
-  Rows out;   // may be the input
+  Rows out;   // may be the input, or absent
   Rows pre;   // receives input + bias; may be the input
   Rows mask;  // receives a bit for each column, set where ReLU passes the value
 };

@@ -10,7 +10,7 @@ namespace {
 
 using Unit = uint16_t;  // all element types are copied as runs of these
 constexpr int kUnits = sizeof(uint4) / sizeof(Unit);
-constexpr int kVectorsPerThread = 4;
+constexpr int kVectorsPerThread = 2;
 
 __device__ uint4 zero_bytes;
 
@@ -26,33 +26,54 @@ __device__ uint4 cut(uint4 low, uint4 high, unsigned offset) {
           __funnelshift_r(w[2], w[3], bits), __funnelshift_r(w[3], w[4], bits)};
 }
 
-// Null for a row of zeros. Target rows are counted through all batches.
-__device__ const Unit* source_row(const PadCopy& args, int64_t row) {
-  const int64_t batch = args.batch == 1 ? 0 : row / args.target_rows;
-  row -= batch * args.target_rows;
-  if (row >= min(args.source_rows, args.target_rows) || batch >= args.batch) return nullptr;
-  return static_cast<const Unit*>(args.source.data) + batch * args.source_batch_stride +
-         row * args.source.ld;
-}
+// A position in the target.
+struct Cursor {
+  int64_t batch, row, column;
 
-__device__ __noinline__ uint4 gather(const PadCopy& args, int64_t row, int64_t column) {
-  Unit units[kUnits];
-  const Unit* source = source_row(args, row);
-#pragma unroll
-  for (Unit& unit : units) {
-    unit = source != nullptr && column < args.source_columns ? source[column] : 0;
-    if (++column == args.target_columns) {
-      column = 0;
-      source = source_row(args, ++row);
-    }
+  __device__ Cursor(const PadCopy& args, int64_t index) {
+    row = index / args.target_columns;
+    column = index - row * args.target_columns;
+    batch = args.batch == 1 ? 0 : row / args.target_rows;
+    row -= batch * args.target_rows;
   }
+
+  // Null where the target holds a zero.
+  __device__ const Unit* source(const PadCopy& args) const {
+    const bool inside =
+        batch < args.batch && row < args.source_rows && column < args.source_columns;
+    const int64_t offset = batch * args.source_batch_stride + row * args.source.ld + column;
+    return inside ? static_cast<const Unit*>(args.source.data) + offset : nullptr;
+  }
+
+  __device__ void advance(const PadCopy& args) {
+    const bool next_row = ++column == args.target_columns;
+    column = next_row ? 0 : column;
+    row += next_row ? 1 : 0;
+    const bool next_batch = row == args.target_rows;
+    row = next_batch ? 0 : row;
+    batch += next_batch ? 1 : 0;
+  }
+};
+
+// A warp waits for its slowest lane, so this has no branches and all its loads fly together.
+__device__ uint4 gather(const PadCopy& args, Cursor cursor) {
+  const Unit* sources[kUnits];
+#pragma unroll
+  for (const Unit*& source : sources) {
+    source = cursor.source(args);
+    source = source != nullptr ? source : reinterpret_cast<const Unit*>(&zero_bytes);
+    cursor.advance(args);
+  }
+  Unit units[kUnits];
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) units[i] = *sources[i];
   uint4 vector;
   memcpy(&vector, units, sizeof(vector));
   return vector;
 }
 
 // Sizes and strides are in units.
-__global__ void __launch_bounds__(kThreads) pad_copy_kernel(const __grid_constant__ PadCopy args) {
+__global__ void __launch_bounds__(kThreads) pad_copy_kernel(PadCopy args) {
   const int64_t total = args.batch * args.target_rows * args.target_columns;
   const int64_t first = (int64_t{blockIdx.x} * kThreads * kVectorsPerThread + threadIdx.x) * kUnits;
   await_previous_kernel();
@@ -64,20 +85,19 @@ __global__ void __launch_bounds__(kThreads) pad_copy_kernel(const __grid_constan
   for (int i = 0; i < kVectorsPerThread; ++i) {
     const int64_t index = first + i * kThreads * kUnits;
     if (index >= total) break;
-    const int64_t row = index / args.target_columns;
-    const int64_t column = index - row * args.target_columns;
-    const Unit* source = source_row(args, row);
-    const unsigned shift = (reinterpret_cast<uintptr_t>(source) / sizeof(Unit) + column) % kUnits;
+    const Cursor cursor(args, index);
+    const Unit* source = cursor.source(args);
+    const unsigned shift = reinterpret_cast<uintptr_t>(source) / sizeof(Unit) % kUnits;
     // Whole vectors are read only from inside the row, so nothing beyond the source is touched.
-    const int64_t start = column - shift;
-    if (source != nullptr && start >= 0 && column + kUnits <= args.target_columns &&
+    const int64_t start = cursor.column - shift;
+    if (source != nullptr && start >= 0 && cursor.column + kUnits <= args.target_columns &&
         start + (shift == 0 ? 1 : 2) * kUnits <= args.source_columns) {
-      const auto* vectors = reinterpret_cast<const uint4*>(source + start);
+      const auto* vectors = reinterpret_cast<const uint4*>(source - shift);
       low[i] = vectors[0];
       if (shift != 0) high[i] = vectors[1];
       offsets[i] = shift * sizeof(Unit);
     } else {
-      low[i] = gather(args, row, column);
+      low[i] = gather(args, cursor);
     }
   }
 #pragma unroll

@@ -19,6 +19,7 @@ template <typename T, bool kAligned>
 inline constexpr int kUnroll = kAligned ? 8 / sizeof(T) : 1;
 
 // A block covers `threads.x` chunks of a slab of rows. Neighbouring blocks lie side by side.
+// Slabs are taken last first: the GEMM before left its last rows in L2, and the next starts on top.
 struct Tiling {
   dim3 threads;
   unsigned tiles = 0;  // across
@@ -43,7 +44,7 @@ struct Place {
   int width;  // columns of the chunk that exist
 
   __device__ Place(const Extent& extent, const Tiling& tiling)
-      : slab(blockIdx.x / tiling.tiles),
+      : slab(tiling.slabs - 1 - blockIdx.x / tiling.tiles),
         column((int64_t{blockIdx.x % tiling.tiles} * blockDim.x + threadIdx.x) * kChunk),
         first_row(slab * tiling.slab_rows + threadIdx.y),
         end_row(column < extent.columns ? min(extent.rows, (slab + 1) * tiling.slab_rows) : 0),

@@ -90,12 +90,11 @@ TensorPair gate_derivatives(const Tensor& grad, const Tensor& gate, const Tensor
   return {apply_derivative(grad * up, gate, activation), grad * apply_activation(gate, activation)};
 }
 
-Tensor relu_mask(const Tensor& pre) {
-  const int64_t bytes = lt::mask_bytes(pre.size(-1));
-  const Tensor passes = pre.le(0).logical_not().to(at::kByte);
-  const Tensor bits = at::constant_pad_nd(passes, {0, 8 * bytes - pre.size(-1)});
+Tensor pack_mask(const Tensor& passes) {
+  const int64_t bytes = lt::mask_bytes(passes.size(-1));
+  const Tensor bits = at::constant_pad_nd(passes.to(at::kByte), {0, 8 * bytes - passes.size(-1)});
   return bits.unflatten(-1, {bytes, 8})
-      .bitwise_left_shift(bit_positions(pre))
+      .bitwise_left_shift(bit_positions(passes))
       .sum(-1, false, at::kByte)
       .contiguous();
 }

@@ -25,7 +25,7 @@ Tensor apply_derivative(const Tensor& grad, const Tensor& saved, Activation acti
 TensorPair gate_derivatives(const Tensor& grad, const Tensor& gate, const Tensor& up,
                             Activation activation);
 
-// ReLU's mask in cuBLASLt's layout, lowest bit first, with zeros after the last column.
-Tensor relu_mask(const Tensor& pre);
+// Booleans as a ReLU mask in cuBLASLt's layout: lowest bit first, zeros after the last column.
+Tensor pack_mask(const Tensor& passes);
 
 }  // namespace ltmatmul::ops

@@ -120,7 +120,9 @@ MatmulOutputs finish_matmul(const Tensor& product, const MatmulOperands& operand
                            activation);
   } else {
     out = apply_activation(pre, activation);
-    if (epilogue.aux == lt::Aux::kWritten) aux = epilogue.has_mask() ? relu_mask(pre) : output(pre);
+    if (epilogue.aux == lt::Aux::kWritten) {
+      aux = epilogue.has_mask() ? pack_mask(pre.ge(0)) : output(pre);  // cuBLASLt's includes zero
+    }
   }
 
   Tensor sums = absent(checked.dtype);

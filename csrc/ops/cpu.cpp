@@ -42,7 +42,7 @@ TensorPair linear_forward(const Tensor& input, const Tensor& weight, const Maybe
                           std::string_view activation, const MaybeTensor& residual, bool mask) {
   const auto [out, pre] =
       forward(input, weight, or_undefined(bias), activation, or_undefined(residual));
-  return {out, mask ? relu_mask(pre) : pre};
+  return {out, mask ? pack_mask(pre.le(0).logical_not()) : pre};
 }
 
 TensorTriple linear_backward(const Tensor& grad, const MaybeTensor& input,

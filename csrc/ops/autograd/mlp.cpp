@@ -6,8 +6,19 @@
 #include "ops/autograd/layer_backward.h"
 #include "ops/composed.h"
 #include "ops/dispatch.h"
+#include "ops/policy.h"
 
 namespace ltmatmul::ops {
+namespace {
+
+// Only the epilogue routes need a mask. Our kernel reads ReLU's derivative off its output.
+bool wants_relu_mask() {
+  const Policy policy = current_policy();
+  return policy.forward == Route::kFused || policy.relu_gradient == Route::kDrelu ||
+         policy.relu_gradient == Route::kDreluBgrad;
+}
+
+}  // namespace
 
 struct MlpFunction : torch::autograd::Function<MlpFunction> {
   static constexpr bool is_traceable = true;
@@ -23,7 +34,7 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
     const Activation activation = parse_activation(options.activation);
     const bool relu = activation == Activation::kRelu;
     auto [hidden, aux] =
-        relu && options.recompute
+        relu && !wants_relu_mask()
             ? TensorPair(call::linear(input, first.weight, first.bias, options.activation), {})
             : call::linear_forward(input, first.weight, first.bias, options.activation,
                                    std::nullopt, /*mask=*/relu);

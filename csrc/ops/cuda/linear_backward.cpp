@@ -122,8 +122,9 @@ Tensor weight_and_bias_gradient(const Context& context, const Gemm& gemm, const 
   };
   const Step step = step_of(context, StepKind::kBiasGradient, {gemm.k(), gemm.n(), gemm.m()},
                             grad.dtype(), Activation::kNone, {dtype != grad.dtype()});
-  return run_step(context, step, bias_gradient_routes(transposed), context.policy().bias_gradient,
-                  run)
+  const Routes routes = bias_gradient_routes(context, gemm, transposed,
+                                             grad.alignment() == 16 && gemm.b.alignment() == 16);
+  return run_step(context, step, routes, context.policy().bias_gradient, run)
       .value_or(Results())[1];
 }
 

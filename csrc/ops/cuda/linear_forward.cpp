@@ -22,7 +22,17 @@ bool run_fused(const Context& context, Gemm& layer, Activation activation) {
   layer.epilogue =
       lt::epilogue_of(function_of(activation).value_or(lt::Function::kIdentity),
                       layer.aux ? lt::Aux::kWritten : lt::Aux::kUnused, vector_of(layer));
-  return try_multiply(context, layer, {"forward", Route::kFused});
+  if (!try_multiply(context, layer, {"forward", Route::kFused})) return false;
+  if (lt::info(layer.epilogue).has_mask()) {
+    // The library sets the bit at exactly zero too, where PyTorch's ReLU has no slope.
+    lt::require(kernels::activate({.extent = layer.out.extent(),
+                                   .activation = activation,
+                                   .input = layer.out.as_rows(),
+                                   .mask = layer.aux.as_rows()},
+                                  context.queue()),
+                "the activation kernel");
+  }
+  return true;
 }
 
 void run_unfused(const Context& context, const Gemm& layer, Activation activation, Keep keep) {

@@ -26,6 +26,9 @@ constexpr double kMicrosecondsPerCopy = 2.5;
 // Below this many elements a hidden layer stays in L2, where our kernel beats DGELU's slow GEMM.
 constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 24;
 
+// BGRADB starts 2 microseconds sooner than our column sum, but reads the gradient more slowly.
+constexpr int64_t kMostElementsForBgradB = int64_t{1} << 23;
+
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
 bool is_accurate_when_fused(Activation activation, ScalarType dtype) {
   return activation != Activation::kGeluTanh || is_16_bit(dtype) || uses_tf32(dtype);
@@ -85,10 +88,13 @@ Routes hidden_gradient_routes(const Context& context, const Gemm& gemm, Activati
   return {Route::kUnfused, Route::kDgelu, Route::kDgeluBgrad};
 }
 
-Routes bias_gradient_routes(bool transposed_weight) {
-  // BGRADB slows its GEMM by more than our column sum takes. For a transposed weight the gradient
-  // is the library's A, whose sum is no faster.
-  if (transposed_weight) return {Route::kColumnSum};
+Routes bias_gradient_routes(const Context& context, const Gemm& gemm, bool transposed_weight,
+                            bool aligned) {
+  if (transposed_weight) return {Route::kColumnSum};  // BGRADB would sum the input
+  if (fuses_fast(context, gemm, aligned) && gemm.k() > 1 &&
+      gemm.m() * gemm.k() <= kMostElementsForBgradB) {
+    return {Route::kBgradB, Route::kColumnSum};
+  }
   return {Route::kColumnSum, Route::kBgradB};
 }
 

@@ -23,6 +23,8 @@ Routes forward_routes(const Context& context, const Gemm& gemm, Activation activ
 Routes hidden_gradient_routes(const Context& context, const Gemm& gemm, Activation activation,
                               bool fusable, bool aligned);
 
-Routes bias_gradient_routes(bool transposed_weight);
+// For the weight gradient's GEMM.
+Routes bias_gradient_routes(const Context& context, const Gemm& gemm, bool transposed_weight,
+                            bool aligned);
 
 }  // namespace ltmatmul::ops
