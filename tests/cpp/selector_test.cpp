@@ -1,0 +1,204 @@
+#include "lt/selector.h"
+
+#include <gtest/gtest.h>
+
+#include "fake_library.h"
+#include "lt/error.h"
+
+namespace ltmatmul::lt {
+namespace {
+
+using Counts = std::vector<int64_t>;
+
+class SelectorTest : public testing::Test {
+ protected:
+  std::optional<Config> choose(const Problem& problem) {
+    const auto chosen = selector.choose(problem);
+    return chosen ? std::optional(chosen->config) : std::nullopt;
+  }
+
+  Config refine(const Problem& problem, const Config& chosen) {
+    return selector.refine(problem, {.config = chosen}).config;
+  }
+
+  static Problem invariant(int64_t tokens) {
+    Problem problem = linear(tokens);
+    problem.batch_invariant = 1;
+    return problem;
+  }
+
+  FakeLibrary library;
+  Selector selector{library};
+};
+
+TEST_F(SelectorTest, AsksOnceForABucketAtItsEdge) {
+  for (int64_t tokens = 2049; tokens <= 2560; ++tokens) {
+    ASSERT_EQ(choose(linear(tokens)), hopper(2560));
+  }
+  EXPECT_EQ(library.asked(), Counts{2560});
+}
+
+TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
+  for (const int64_t tokens : {100, 97, 112, 5000, 1, 99}) {
+    const Algorithm fresh = Selector(library).choose(linear(tokens)).value_or(Algorithm{});
+    EXPECT_EQ(choose(linear(tokens)), fresh.config);
+    selector.candidates(linear(tokens), 4);
+  }
+}
+
+TEST_F(SelectorTest, ClearingForgetsBuckets) {
+  choose(linear(100));
+  selector.clear();
+  choose(linear(100));
+  EXPECT_EQ(library.asked(), (Counts{112, 112}));
+}
+
+TEST_F(SelectorTest, FiltersTheBucketsAlgorithmsForTheExactSize) {
+  library.always_suggest({hopper(0, 2), hopper(1)});
+  EXPECT_EQ(choose(weight_gradient(2560)), hopper(0, 2));
+  EXPECT_EQ(choose(weight_gradient(2049)), hopper(1));
+  EXPECT_EQ(choose(weight_gradient(2050)), hopper(0, 2));
+  EXPECT_EQ(library.asked().size(), 1);
+}
+
+TEST_F(SelectorTest, AsksForTheExactSizeWhenTheBucketsAlgorithmsCannotRunIt) {
+  library.workspace = [](const Problem& problem, const Config& config) {
+    return config == hopper(problem.n) ? std::optional<size_t>(0) : std::nullopt;
+  };
+  EXPECT_EQ(choose(linear(100)), hopper(100));
+  EXPECT_EQ(library.asked(), (Counts{112, 100}));
+}
+
+TEST_F(SelectorTest, AsksWithoutSplitKWhenTheFilterRefusesEverySuggestion) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{problem.reduction_mask == CUBLASLT_REDUCTION_SCHEME_NONE ? hopper(1)
+                                                                            : hopper(0, 2)};
+  };
+  EXPECT_EQ(choose(weight_gradient(2049)), hopper(1));
+}
+
+TEST_F(SelectorTest, PrefersNothingToAFaultyAlgorithm) {
+  library.always_suggest({hopper(0, 2)});
+  EXPECT_EQ(choose(weight_gradient(2049)), std::nullopt);
+  EXPECT_TRUE(selector.candidates(weight_gradient(2049), 4).empty());
+}
+
+TEST_F(SelectorTest, WorkspaceIsThatOfTheExactSizeAndWithinTheLimit) {
+  library.always_suggest({hopper(0), hopper(1)});
+  library.workspace = [](const Problem& problem, const Config& config) {
+    return config == hopper(0) ? problem.n : 0;
+  };
+  Problem problem = linear(100);
+  problem.workspace_limit = 100;
+  EXPECT_EQ(selector.choose(problem).value_or(Algorithm{}).workspace_bytes, 100);
+  problem.workspace_limit = 99;
+  EXPECT_EQ(choose(problem), hopper(1));
+}
+
+TEST_F(SelectorTest, SplitsObeyTheReductionMask) {
+  Config in_place = hopper(0, 2);
+  in_place.reduction = CUBLASLT_REDUCTION_SCHEME_INPLACE;
+  Config without_scheme = hopper(0, 2);
+  without_scheme.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
+  Problem problem = linear(128);
+  EXPECT_TRUE(selector.admit(problem, in_place));
+
+  problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  EXPECT_FALSE(selector.admit(problem, in_place));
+  EXPECT_TRUE(selector.admit(problem, hopper(0, 2)));
+
+  problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_NONE;
+  EXPECT_FALSE(selector.admit(problem, hopper(0, 2)));
+  EXPECT_FALSE(selector.admit(problem, without_scheme));
+  EXPECT_TRUE(selector.admit(problem, hopper(0)));
+}
+
+TEST_F(SelectorTest, RefinesOnlyToAnAlgorithmWithTheSameBits) {
+  Config other_family = hopper(1, 2);
+  other_family.id = kOtherFamily;
+  Config other_stages = hopper(2, 2);
+  other_stages.stages = CUBLASLT_MATMUL_STAGES_128xAUTO;
+  Config other_reduction = hopper(3, 2);
+  other_reduction.reduction = CUBLASLT_REDUCTION_SCHEME_INPLACE;
+  Configs offered{other_family, other_stages, other_reduction, hopper(4), hopper(5, 4)};
+  library.always_suggest(offered);
+  EXPECT_EQ(refine(linear(100), hopper(0, 2)), hopper(0, 2));
+
+  offered.push_back(hopper(6, 2));
+  library.always_suggest(offered);
+  EXPECT_EQ(refine(linear(100), hopper(0, 2)), hopper(6, 2));
+}
+
+TEST_F(SelectorTest, RefinesOnlyInsideABucketWhereEqualBitsAreKnown) {
+  Problem unmeasured = linear(100);
+  unmeasured.measured_gpu = 0;
+  EXPECT_TRUE(Selector::can_refine(linear(100), hopper(0)));
+  EXPECT_FALSE(Selector::can_refine(linear(112), hopper(0)));
+  EXPECT_FALSE(Selector::can_refine(linear(100), {.id = kOtherFamily}));
+  EXPECT_FALSE(Selector::can_refine(unmeasured, hopper(0)));
+  EXPECT_FALSE(Selector::can_refine(weight_gradient(100), hopper(0)));
+}
+
+TEST_F(SelectorTest, InvarianceTakesTheNearestTileWithTheReferencesSplit) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{hopper(problem.n, problem.n <= 64 ? 4 : 1)};
+  };
+  EXPECT_EQ(choose(linear(1)), hopper(1, 4));
+  EXPECT_EQ(choose(invariant(1)), hopper(80));
+  EXPECT_EQ(choose(invariant(64)), hopper(80));
+  EXPECT_EQ(choose(invariant(100)), hopper(112));
+  EXPECT_EQ(choose(invariant(8192)), hopper(8192));
+}
+
+TEST_F(SelectorTest, InvarianceUsesOneAlgorithmWhereEqualBitsAreUnknown) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{hopper(problem.n + problem.b.alignment + problem.b.ld)};
+  };
+  Problem problem = invariant(1);
+  problem.measured_gpu = 0;
+  const auto first = choose(problem);
+  ASSERT_TRUE(first);
+  // Another slice of the same activations.
+  problem.n = 8192;
+  problem.b.alignment = 16;
+  problem.b.ld *= 2;
+  EXPECT_EQ(choose(problem), first);
+}
+
+TEST_F(SelectorTest, InvarianceFailsRatherThanChangeTheBits) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{problem.n == 1 ? Config{.id = kOtherFamily} : hopper(0)};
+  };
+  library.workspace = [](const Problem& problem, const Config& config) {
+    return problem.n == 1 && config == hopper(0) ? std::nullopt : std::optional<size_t>(0);
+  };
+  EXPECT_THROW(choose(invariant(1)), LibraryError);
+}
+
+TEST_F(SelectorTest, CandidatesStartWithTheRefinedDefaultAndAreDistinctAndSafe) {
+  library.heuristic = [](const Problem& problem) {
+    if (problem.n == 112) return Configs{hopper(0)};
+    return Configs{hopper(1, 2), hopper(2, 3), hopper(3), hopper(4), hopper(4)};
+  };
+  EXPECT_EQ(configs_of(selector.candidates(linear(100, 3074), 10)),
+            (Configs{hopper(3), hopper(1, 2), hopper(4)}));
+}
+
+TEST_F(SelectorTest, CandidatesKeepTheirPositionsWhenMoreAreAskedFor) {
+  // Ranking moves every other one to the end of whatever list it is given.
+  Configs offered;
+  for (int label = 0; label < 50; ++label) {
+    offered.push_back(hopper(label, 2));
+    if (label % 2 == 1) offered.back().reduction = CUBLASLT_REDUCTION_SCHEME_INPLACE;
+  }
+  library.always_suggest(offered);
+  const Configs all = configs_of(selector.candidates(linear(128), 100));
+  ASSERT_EQ(all.size(), offered.size());
+  for (int count = 0; count <= 50; ++count) {
+    EXPECT_EQ(configs_of(selector.candidates(linear(128), count)),
+              Configs(all.begin(), all.begin() + count));
+  }
+}
+
+}  // namespace
+}  // namespace ltmatmul::lt
