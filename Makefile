@@ -1,0 +1,38 @@
+# Each target does its own set-up: see scripts/environment.py.
+#
+#   PYTHON=...     an interpreter to use; with PyTorch and the tools in it, no network is needed
+#   TORCH=...      the PyTorch to install where there is none (default: torch==2.11.0)
+#   ARGS=...       arguments for the demo, pytest or the benchmarks
+#   SANITIZE=...   thread or address, for the C++ tests
+
+PYTHON ?= python3
+RUN := "$(PYTHON)" scripts/environment.py
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: build demo test test-cpp bench lint clean
+# Each step already uses every core.
+.NOTPARALLEL:
+
+build:
+	$(RUN) python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(RUN) python examples/train_gpt.py $(ARGS)
+
+test: build test-cpp
+	$(RUN) --extra test python -m pytest $(ARGS)
+
+test-cpp:
+	@$(MAKE) --no-print-directory -f tests/cpp/Makefile -j $(or $(MAX_JOBS),$(shell nproc))
+
+bench: build
+	$(RUN) python -m benchmarks $(ARGS)
+
+lint:
+	$(RUN) --extra dev bash scripts/lint.sh
+
+# .venv stays, because it is gigabytes to download again.
+clean:
+	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -f torch_ltmatmul/_C.so torch_ltmatmul/_built_for.txt
+	find benchmarks examples tests torch_ltmatmul -name __pycache__ -prune -exec rm -rf {} +

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Runs every linter, and fails at the end if any of them did. Start it with `make lint`.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+failed=()
+check() {
+  echo "== $1"
+  "${@:2}" || failed+=("$1")
+}
+
+format_cpp() {
+  find csrc tests/cpp -regextype posix-extended -regex '.*\.(cpp|h|cu|cuh)' -print0 |
+    xargs -0 clang-format --dry-run --Werror
+}
+
+# Takes a suffix, then clang-tidy's options, `--` and the compiler's.
+tidy() {
+  find csrc tests/cpp -name "*.$1" -print0 |
+    xargs -0 -P "${MAX_JOBS:-$(nproc)}" -I '{}' clang-tidy --quiet '{}' "${@:2}" -std=c++20 -Icsrc
+}
+
+nvcc=$(realpath "$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)")
+cuda=${CUDA_HOME:-${nvcc%/bin/nvcc}}
+torch=$(python -c 'import torch; print(torch.__path__[0])') || exit
+
+# Kernels keep registers and shared memory in C arrays, which loads and inline PTX fill later.
+cuda_exceptions=-modernize-avoid-c-arrays,-cppcoreguidelines-init-variables
+cuda_exceptions+=,-cppcoreguidelines-pro-type-member-init
+
+check "ruff check" ruff check .
+check "ruff format" ruff format --check .
+check clang-format format_cpp
+check "clang-tidy, C++" tidy cpp -- -isystem "$cuda/include" -isystem "$torch/include" \
+  -isystem "$torch/include/torch/csrc/api/include"
+check "clang-tidy, CUDA" tidy cu --checks="$cuda_exceptions" -- --cuda-path="$cuda" \
+  --cuda-host-only -Wno-unknown-cuda-version
+check mypy python -m mypy
+
+if ((${#failed[@]})); then
+  printf 'FAILED: %s\n' "${failed[@]}" >&2
+  exit 1
+fi
+echo "All linters passed."
