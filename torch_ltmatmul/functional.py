@@ -12,17 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 
 from ._library import ops
 from .activations import STOCK, checked_name
 
 # Naming the overload saves a microsecond of resolution on every call.
 _linear: Callable[..., Tensor] = ops.lt_linear.default
+_linear_builtin: Callable[..., Tensor] = ops.lt_linear.default._op  # less a Python frame
 _mlp: Callable[..., Tensor] = ops.lt_mlp.default
 _gated_mlp: Callable[..., Tensor] = ops.lt_gated_mlp.default
 _matmul_epilogue: Callable[..., tuple[Tensor, ...]] = ops.lt_matmul_epilogue.default
 
-_PLAIN = (Tensor, nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+_PLAIN = (nn.Parameter, Tensor, type(None), FakeTensor, FunctionalTensor)
 
 
 def _has_subclass(*operands: Tensor | None) -> bool:
@@ -51,8 +53,9 @@ def linear(
         and type(input) is Tensor
         and type(weight) in _PLAIN
         and type(bias) in _PLAIN
+        and not is_dynamo_compiling()
     ):
-        return _linear(input, weight, bias)  # the common call: no loop, and no defaults to parse
+        return _linear_builtin(input, weight, bias)  # the common call, with nothing to spare
     if _has_subclass(input, weight, bias, residual):
         out = STOCK[checked_name(activation)](F.linear(input, weight, bias))
         return out if residual is None else out + residual

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int64_t kLargestSize = std::numeric_limits<int32_t>::max();
 
-// A launch takes the host about this long, so a better tile for a shorter GEMM is never seen.
-constexpr double kLaunchMicroseconds = 10;
+// A launch takes the host about this long, which hides a tile that is slower by as much.
+constexpr double kLaunchMicroseconds = 12;
 
 int64_t power_of_two_from(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(value)));
@@ -57,9 +57,16 @@ Problem at_edge(const Problem& problem) {
 
 Problem bucket_of(const Problem& problem) {
   if (!has_bucket(problem)) return problem;
-  const Problem octave =
-      with_tokens(problem, std::max<int64_t>(8, power_of_two_from(tokens_of(problem))));
-  return estimated_microseconds(octave) < kLaunchMicroseconds ? octave : at_edge(problem);
+  const int64_t tokens = tokens_of(problem);
+  for (const int64_t parts : {2, 4}) {  // a whole octave, then half of one
+    const int64_t step = std::max<int64_t>(8, power_of_two_from(tokens) / parts);
+    const int64_t edge = (tokens + step - 1) / step * step;
+    const Problem wide = with_tokens(problem, edge);
+    const double spread =
+        estimated_microseconds(wide) - estimated_microseconds(with_tokens(problem, edge - step));
+    if (spread < kLaunchMicroseconds && edge <= kLargestSize) return wide;
+  }
+  return at_edge(problem);
 }
 
 double estimated_microseconds(const Problem& problem) {

@@ -21,8 +21,8 @@ Problem with_tokens(const Problem& problem, int64_t tokens);
 // The problem at its bucket's edge, or the problem itself where it has no bucket.
 Problem at_edge(const Problem& problem);
 
-// The problem whose suggestions serve this one: that at its edge, or for a GEMM that is shorter
-// than a launch, that at the next power of two.
+// The problem whose suggestions serve this one: that at its edge. Where the GEMM's time
+// hardly changes across them, two or four buckets are merged into one.
 Problem bucket_of(const Problem& problem);
 
 // A rough time for the problem on a large GPU, in microseconds.

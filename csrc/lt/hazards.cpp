@@ -48,10 +48,11 @@ bool misreads_inputs(const Problem& problem) {
   return narrows_fp32 && problem.a.type != CUDA_R_32F && problem.a.type != CUDA_C_32F;
 }
 
-// With cuBLASLt 13.1 on an H100, RELU and RELU_BIAS turn NaN into 0 in families 20 and 24, which
-// would hide an overflow from loss scaling. Only families seen to keep it may run them.
+// With cuBLASLt 13.1 on an H100, RELU and RELU_BIAS turn NaN into 0 in families 20, 21, 23 and 24,
+// which would hide an overflow from loss scaling. Only families seen to keep it may run them.
 bool hides_nan(const Problem& problem, const Config& config) {
-  constexpr std::array<int64_t, 10> kKeepNan{10, 11, 13, 14, 16, 22, 35, 55, 56, kHopperFamily};
+  constexpr std::array<int64_t, 13> kKeepNan{10, 11, 13, 14, 16, 22,           35,
+                                             42, 43, 55, 56, 63, kHopperFamily};
   return (problem.epilogue == Epilogue::kRelu || problem.epilogue == Epilogue::kReluBias) &&
          std::find(kKeepNan.begin(), kKeepNan.end(), config.id) == kKeepNan.end();
 }

@@ -2,6 +2,7 @@
 #include "lt/ranking.h"
 
 #include <algorithm>
+#include <array>
 
 namespace ltmatmul::lt {
 namespace {
@@ -28,7 +29,7 @@ bool is_fast_choice(const Problem& problem, const Config& config) {
     return false;
   }
   if (epilogue.has_mask()) return config.tile == CUBLASLT_MATMUL_TILE_128x128;
-  return problem.k < 1024 && config.tile == CUBLASLT_MATMUL_TILE_96x128;
+  return problem.k <= 1280 && config.tile == CUBLASLT_MATMUL_TILE_96x128;
 }
 
 // PyTorch allows this by default, but seldom meets it; a bucket's algorithm might where PyTorch's
@@ -38,7 +39,66 @@ bool rounds_partial_sums(const Problem& problem, const Config& config) {
          config.reduction != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
+// For a few tokens, splitting K to occupy all multiprocessors costs more in its second kernel than
+// it gains: a quarter of them, in clusters of four, already draw the full memory bandwidth.
+std::optional<Config> unsplit(const Problem& problem, Config config) {
+  if (problem.n > 64 || problem.m < 2048 || config.splits > 4) return std::nullopt;
+  config.splits = 1;
+  config.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
+  config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;
+  return config;
+}
+
+// The heuristic likes large cooperative tiles, during whose epilogue the tensor cores idle. Over
+// several waves, tiles that take turns are up to a quarter faster, most of all for a short K.
+std::optional<Config> taking_turns(const Problem& problem, Config config) {
+  struct Tile {
+    cublasLtMatmulTile_t id;
+    int64_t width;  // the height is 128
+    double slowdown;
+    int64_t fewest_waves;
+  };
+  constexpr std::array<Tile, 3> kTiles{{{CUBLASLT_MATMUL_TILE_128x128, 128, 1.05, 6},
+                                        {CUBLASLT_MATMUL_TILE_128x160, 160, 1, 4},
+                                        {CUBLASLT_MATMUL_TILE_128x176, 176, 1, 4}}};
+  constexpr int64_t kClusters = 66;  // of two tiles, on an H100 SXM
+  // Their epilogue takes cooperative tiles about as long as this much of K.
+  const double hidden = info(problem.epilogue).function == Function::kGeluTanh ? 200 : 100;
+  const auto parts = [](int64_t size, int64_t part) { return (size + part - 1) / part; };
+
+  double best = 0.975;  // the heuristic's own tiles waste about this little
+  std::optional<Config> proposal;
+  for (const Tile& tile : kTiles) {
+    if (tile.width == 176 && problem.op_a != CUBLAS_OP_N) continue;  // there is no such kernel
+    const int64_t waves = parts(parts(problem.m, 256) * parts(problem.n, tile.width), kClusters);
+    const double filled = static_cast<double>(problem.m * problem.n) /
+                          static_cast<double>(waves * kClusters * 256 * tile.width);
+    const double gain = hidden / static_cast<double>(std::max<int64_t>(problem.k, 512)) *
+                        (1 - 1 / static_cast<double>(waves));
+    const double speed = filled * (1 + gain) / tile.slowdown;
+    if (waves < tile.fewest_waves || speed <= best) continue;
+    best = speed;
+    config.tile = tile.id;
+    config.custom = 1;
+    config.cluster = CUBLASLT_CLUSTER_SHAPE_2x1x1;
+    proposal = config;
+  }
+  return proposal;
+}
+
 }  // namespace
+
+std::optional<Config> propose(const Problem& problem, const Config& first_choice) {
+  const EpilogueInfo& epilogue = info(problem.epilogue);
+  if (problem.measured_gpu == 0 || element_bytes(problem.a.type) != 2 || problem.batch != 1 ||
+      first_choice.id != kHopperFamily) {
+    return std::nullopt;
+  }
+  if (first_choice.splits_k()) return unsplit(problem, first_choice);
+  // Below this K the GEMM is bound by writing its output, whatever the tile.
+  if (epilogue.aux != Aux::kUnused || problem.k < 256) return std::nullopt;
+  return taking_turns(problem, first_choice);
+}
 
 void rank(const Problem& problem, std::vector<Algorithm>& algorithms) {
   const auto place = [&](const Algorithm& algorithm) {

@@ -25,6 +25,14 @@ bool same_bits(const Problem& problem, const Config& a, const Config& b) {
          a.splits == b.splits && a.reduction == b.reduction && a.stages == b.stages;
 }
 
+// These kernels take any token count, so only the filter need see the exact one. The library's own
+// check would add a tenth to the host time of a new count, and the launch repeats it anyway.
+bool serves_fewer_tokens(const Problem& problem, const Algorithm& algorithm) {
+  const Config& config = algorithm.config;
+  return problem.measured_gpu != 0 && config.id == kHopperFamily && !config.splits_k() &&
+         algorithm.workspace_bytes == 0 && !hazard(problem, config);
+}
+
 Problem without_split_k(Problem problem) {
   problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_NONE;
   return problem;
@@ -75,6 +83,10 @@ std::optional<Algorithm> Selector::first_admitted(const Problem& problem,
 std::vector<Algorithm> Selector::ranked(const Problem& problem, size_t count) {
   std::vector<Algorithm> algorithms = library_.suggest(problem, static_cast<int>(count));
   rank(problem, algorithms);
+  const auto proposal = algorithms.empty() ? std::nullopt : propose(problem, algorithms[0].config);
+  if (const auto admitted = proposal ? admit(problem, *proposal) : std::nullopt) {
+    algorithms.insert(algorithms.begin(), *admitted);
+  }
   return algorithms;
 }
 
@@ -92,7 +104,9 @@ std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
 std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
   const Problem bucket = bucket_of(problem);
-  auto chosen = first_admitted(problem, remembered(bucket), any);
+  const std::vector<Algorithm> algorithms = remembered(bucket);
+  if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
+  auto chosen = first_admitted(problem, algorithms, any);
   if (!chosen && bucket != problem) {
     chosen = first_admitted(problem, ranked(problem, kSuggestions), any);
   }
@@ -116,7 +130,9 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
   if (matches(reference->config)) {
     int64_t tokens = problem.n;
     do {
-      const Problem bucket = bucket_of(with_tokens(problem, tokens));
+      Problem bucket = bucket_of(with_tokens(problem, tokens));
+      // A split suggestion never matches, but it can lead to a proposal that does.
+      bucket.reduction_mask = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
       if (auto chosen = first_admitted(problem, remembered(bucket), matches)) return chosen;
       tokens = bucket.n + 1;
     } while (tokens < kReferenceTokens);

@@ -67,7 +67,17 @@ namespace {
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
               std::string_view activation, const MaybeTensor& residual) {
-  return tracked_linear(input, {weight, bias}, activation, residual);
+  // Inference goes straight to the device's kernel, which makes its own checks.
+  const auto needs_tracking = [recording = at::GradMode::is_enabled()](const Tensor& tensor) {
+    return tensor.defined() && ((recording && tensor.requires_grad()) ||
+                                tensor._fw_grad(0).defined() || tensor.is_nested());
+  };
+  if (needs_tracking(input) || needs_tracking(weight) || needs_tracking(or_undefined(bias)) ||
+      needs_tracking(or_undefined(residual))) {
+    return tracked_linear(input, {weight, bias}, activation, residual);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return call::linear(input, weight, bias, activation, residual);
 }
 
 }  // namespace

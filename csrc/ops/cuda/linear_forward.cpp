@@ -85,6 +85,12 @@ TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias
     return {std::move(layer.out.owner), {}};
   }
 
+  // Nothing beats the GEMM at adding bias and residual, so the commonest call skips the choice.
+  if (activation == Activation::kNone && context.policy().forward != Route::kUnfused &&
+      run_fused(context, layer, activation)) {
+    return {std::move(layer.out.owner), {}};
+  }
+
   const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
     if (route == Route::kUnfused) {
       run_unfused(context, layer, activation, keep);

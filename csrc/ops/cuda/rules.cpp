@@ -21,7 +21,7 @@ Speed speed_of(ScalarType dtype, int64_t alignment) {
 }
 
 constexpr double kCopiedBytesPerMicrosecond = 1.3e6;  // each is read and written
-constexpr double kMicrosecondsPerCopy = 2.5;
+constexpr double kMicrosecondsPerCopy = 2.6;
 
 // Below this many elements a hidden layer stays in L2, where our kernel beats DGELU's slow GEMM.
 constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 24;
@@ -65,7 +65,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
 
 Routes forward_routes(const Context& context, const Gemm& gemm, Activation activation,
                       bool aligned) {
-  if (activation == Activation::kNone) return {Route::kFused, Route::kUnfused};
+  if (activation == Activation::kNone) return {Route::kUnfused};  // fused has been tried
   const bool allowed = is_accurate_when_fused(activation, gemm.a.dtype()) ||
                        context.policy().forward == Route::kFused;
   // cuBLASLt adds c before the activation, and a residual belongs after it.
