@@ -20,9 +20,12 @@ from .activations import STOCK, checked_name
 # Naming the overload saves a microsecond of resolution on every call.
 _linear: Callable[..., Tensor] = ops.lt_linear.default
 _linear_builtin: Callable[..., Tensor] = ops.lt_linear.default._op  # less a Python frame
+_linear_fp8: Callable[..., Tensor] = ops.lt_linear_fp8.default
 _mlp: Callable[..., Tensor] = ops.lt_mlp.default
 _gated_mlp: Callable[..., Tensor] = ops.lt_gated_mlp.default
 _matmul_epilogue: Callable[..., tuple[Tensor, ...]] = ops.lt_matmul_epilogue.default
+
+SCALINGS = ("tensor", "row", "block", "weight_only")
 
 _PLAIN = (nn.Parameter, Tensor, type(None), FakeTensor, FunctionalTensor)
 
@@ -58,8 +61,85 @@ def linear(
         return _linear_builtin(input, weight, bias)  # the common call, with nothing to spare
     if _has_subclass(input, weight, bias, residual):
         out = STOCK[checked_name(activation)](F.linear(input, weight, bias))
-        return out if residual is None else out + residual
+        return out if residual is None else out + residual.expand_as(out)
     return _linear(input, weight, bias, activation, residual)
+
+
+def linear_fp8(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    *,
+    residual: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    scaling: str = "row",
+    out_dtype: torch.dtype | None = None,
+    grad_dtype: torch.dtype | None = None,
+    fast_accum: bool | None = None,
+) -> Tensor:
+    """`linear` with its GEMMs in FP8, forward and backward, at any size.
+
+    A real value is the stored value times its scale. An operand that is already `float8_e4m3fn`
+    comes with its scale: one element, `[rows, 1]`, `[rows, ceil(K / 128)]` or
+    `[ceil(rows / 128), ceil(K / 128)]`. A float operand with a scale is cast with that scale.
+
+    Args:
+        scaling: how operands without a scale are cast. `"tensor"`: one scale each. `"row"`: one
+            for each token and each output channel. `"block"`: 1x128 blocks of the input and
+            128x128 of the weight. `"weight_only"`: rows of the weight, and the input not at all.
+        out_dtype: by default the input's, or bfloat16 for an FP8 input.
+        grad_dtype: the format that gradients are cast to; by default `float8_e4m3fn`.
+        fast_accum: lets the forward GEMM keep its sums in the tensor cores' short accumulator.
+            Off by default, and block scaling ignores it.
+    """
+    if residual is input_scale is out_dtype is grad_dtype is fast_accum is None:
+        return _linear_fp8(input, weight, bias, activation, None, weight_scale, scaling=scaling)
+    return _linear_fp8(
+        input,
+        weight,
+        bias,
+        activation,
+        residual,
+        weight_scale,
+        input_scale,
+        scaling=scaling,
+        out_dtype=out_dtype,
+        grad_dtype=grad_dtype,
+        fast_accum=fast_accum,
+    )
+
+
+_GRAINS = {"tensor": 1, "row": 2, "weight_only": 2}
+_BLOCK_GRAINS: dict[tuple[int, ...], int] = {(1, 128): 3, (128, 128): 4}
+
+
+def quantize(
+    tensor: Tensor,
+    scaling: str,
+    *,
+    block_shape: tuple[int, int] = (128, 128),
+    dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[Tensor, Tensor]:
+    """Casts `tensor [..., K]` to FP8, and returns the data and its float32 scale.
+
+    The scale is `[1]`, `[rows, 1]` or one for each block, with the leading dimensions counted as
+    rows. `block_shape` is `(128, 128)`, as for weights, or `(1, 128)`, as for inputs.
+    """
+    if scaling not in SCALINGS:
+        raise ValueError(f"scaling must be one of {', '.join(SCALINGS)}, but got {scaling!r}")
+    shape = tuple(block_shape)
+    if shape not in _BLOCK_GRAINS:
+        raise ValueError(f"block_shape must be (128, 128) or (1, 128), but got {block_shape}")
+    data, scale = ops._quantize(tensor, _GRAINS.get(scaling, _BLOCK_GRAINS[shape]), dtype)
+    return data, scale
+
+
+def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The real values of FP8 `data`: each element times its scale, rounded once to `dtype`."""
+    values: Tensor = ops._dequantize(data, scale, dtype)
+    return values
 
 
 def mlp(
@@ -72,14 +152,16 @@ def mlp(
     *,
     residual: Tensor | None = None,
     recompute: bool = False,
+    fp8: str | None = None,
 ) -> Tensor:
     """`linear(linear(input, weight1, bias1, activation), weight2, bias2) + residual`.
 
     With `recompute`, backward works the activation out again and keeps one hidden tensor less.
+    `fp8` is `"tensor"`, `"row"` or `"block"`: every GEMM then runs as in `linear_fp8`.
     """
-    if _has_subclass(input, weight1, bias1, weight2, bias2, residual):
+    if fp8 is None and _has_subclass(input, weight1, bias1, weight2, bias2, residual):
         return linear(linear(input, weight1, bias1, activation), weight2, bias2, residual=residual)
-    return _mlp(input, weight1, bias1, weight2, bias2, activation, residual, recompute=recompute)
+    return _mlp(input, weight1, bias1, weight2, bias2, activation, residual, recompute=recompute, fp8=fp8)
 
 
 def gated_mlp(
@@ -94,18 +176,20 @@ def gated_mlp(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     recompute: bool = False,
+    fp8: str | None = None,
 ) -> Tensor:
     """`down(activation(gate(input)) * up(input)) + residual`: SwiGLU, GeGLU and their kin.
 
     With `recompute`, backward works the product out again and keeps one hidden tensor less.
+    `fp8` is `"tensor"`, `"row"` or `"block"`: every GEMM then runs as in `linear_fp8`.
     """
     weights = (gate_weight, up_weight, down_weight)
     biases = (gate_bias, up_bias, down_bias)
-    if _has_subclass(input, residual, *weights, *biases):
+    if fp8 is None and _has_subclass(input, residual, *weights, *biases):
         gate = linear(input, gate_weight, gate_bias, activation)
         hidden = gate * linear(input, up_weight, up_bias)
         return linear(hidden, down_weight, down_bias, residual=residual)
-    return _gated_mlp(input, *weights, activation, residual, *biases, recompute=recompute)
+    return _gated_mlp(input, *weights, activation, residual, *biases, recompute=recompute, fp8=fp8)
 
 
 class MatmulResult(NamedTuple):

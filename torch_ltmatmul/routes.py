@@ -31,6 +31,7 @@ def force_route(*names: str) -> Iterator[None]:
     | a hidden layer's gradient | `dgelu_bgrad`, `dgelu`, `drelu_bgrad`, `drelu`, `unfused` |
     | a bias gradient | `bgradb`, `column_sum` |
     | unaligned operands | `padded`, `unpadded` |
+    | FP8 operands | `dequantized` |
 
     Blocks nest. Of two routes for one step, the later wins.
     """

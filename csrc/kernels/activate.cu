@@ -3,15 +3,30 @@
 namespace ltmatmul::kernels {
 namespace {
 
+template <typename W, typename Function>
+__device__ void update(W (&values)[kChunk], Function function) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) values[i] = function(values[i], i);
+}
+
+template <typename W>
+__device__ uint8_t passing_bits(const W (&values)[kChunk]) {
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) bits |= (values[i] <= 0 ? 0U : 1U) << i;
+  return bits;
+}
+
 template <typename T, typename F, bool kAligned>
 __global__ void __launch_bounds__(kThreads) activate_kernel(Activate args, Tiling tiling) {
   using C = Chunk<T, kAligned>;
+  using W = Wide<T>;
   struct Loaded {
     C input, other;
   };
   const Place place(args.extent, tiling);
-  if (place.first_row >= place.end_row) return;
   await_previous_kernel();
+  if (place.first_row >= place.end_row) return;
 
   C bias{};
   if (args.bias != nullptr) bias.load({args.bias}, 0, place);
@@ -23,28 +38,18 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(Activate args, Tilin
         return loaded;
       },
       [&](int64_t row, const Loaded& loaded) {
-        Wide<T> values[kChunk];
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) values[i] = loaded.input[i];
-        if (args.bias != nullptr) {
-#pragma unroll
-          for (int i = 0; i < kChunk; ++i) values[i] += bias[i];
-        }
+        W values[kChunk] = {};
+        update(values, [&](W /*zero*/, int i) { return loaded.input[i]; });
+        if (args.bias != nullptr) update(values, [&](W x, int i) { return x + bias[i]; });
         if (args.pre.data != nullptr) C::store(values, args.pre, row, place);
         if (std::is_same_v<F, Relu<T>> && args.mask.data != nullptr) {
-          unsigned bits = 0;
-#pragma unroll
-          for (int i = 0; i < kChunk; ++i) bits |= (values[i] <= 0 ? 0U : 1U) << i;
-          place.mask_byte(args.mask, row) = bits;
+          place.mask_byte(args.mask, row) = passing_bits(values);
         }
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) values[i] = F::value(values[i]);
+        update(values, [](W x, int /*i*/) { return F::value(x); });
         if (args.gated) {
-#pragma unroll
-          for (int i = 0; i < kChunk; ++i) values[i] *= loaded.other[i];
+          update(values, [&](W x, int i) { return x * loaded.other[i]; });
         } else if (args.other.data != nullptr) {
-#pragma unroll
-          for (int i = 0; i < kChunk; ++i) values[i] += loaded.other[i];
+          update(values, [&](W x, int i) { return x + loaded.other[i]; });
         }
         if (args.out.data != nullptr) C::store(values, args.out, row, place);
       });

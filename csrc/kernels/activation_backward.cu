@@ -22,8 +22,8 @@ Tiling summing_tiling(const Extent& extent, const Queue& queue) {
   }
 }
 
-template <typename T>
-__device__ void store_sum(const ActivationBackward& args, int64_t column, Wide<T> sum) {
+template <typename T, typename Args>
+__device__ void store_sum(const Args& args, int64_t column, Wide<T> sum) {
   if (args.wide_sums) {
     static_cast<Wide<T>*>(args.sums)[column] = sum;
   } else {
@@ -51,7 +51,7 @@ __device__ void sum_over_block(const ActivationBackward& args, const Tiling& til
     if (thread < half) shared[thread] += shared[thread + half];
   }
 
-  const int64_t column = place.column - threadIdx.x * kChunk + thread;
+  const int64_t column = place.column - int64_t{threadIdx.x} * kChunk + thread;
   if (thread >= width || column >= args.extent.columns) return;
   if (tiling.slabs == 1) {
     store_sum<T>(args, column, shared[thread]);
@@ -99,8 +99,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kFinishColumns* kFinishRows)
-    sum_slabs_kernel(ActivationBackward args, int64_t slabs) {
+__global__ void __launch_bounds__(kFinishColumns* kFinishRows) sum_slabs_kernel(SlabSums args) {
   __shared__ Wide<T> shared[kFinishRows][kFinishColumns];
   const int64_t columns = args.extent.columns;
   const int64_t column = int64_t{blockIdx.x} * kFinishColumns + threadIdx.x;
@@ -109,8 +108,8 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
   Wide<T> sum = 0;
   if (column < columns) {
 #pragma unroll 4
-    for (int64_t slab = threadIdx.y; slab < slabs; slab += kFinishRows) {
-      sum += static_cast<const Wide<T>*>(args.scratch)[slab * columns + column];
+    for (int64_t slab = threadIdx.y; slab < args.extent.rows; slab += kFinishRows) {
+      sum += static_cast<const Wide<T>*>(args.partials)[slab * columns + column];
     }
   }
   shared[threadIdx.y][threadIdx.x] = sum;
@@ -124,6 +123,13 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows)
 }
 
 }  // namespace
+
+cudaError_t sum_slabs(const SlabSums& args, const Queue& queue) {
+  return with_type(args.extent.dtype, [&]<typename T>() {
+    return launch(sum_slabs_kernel<T>, ceil_div(args.extent.columns, kFinishColumns),
+                  dim3(kFinishColumns, kFinishRows), queue, args);
+  });
+}
 
 size_t column_sum_scratch_bytes(const Extent& extent, const Queue& queue) {
   const int64_t slabs = summing_tiling(extent, queue).slabs;
@@ -142,8 +148,11 @@ cudaError_t activation_backward(const ActivationBackward& args, const Queue& que
         aligned ? activation_backward_kernel<T, F, true> : activation_backward_kernel<T, F, false>,
         tiling.blocks(), tiling.threads, queue, args, tiling);
     if (status != cudaSuccess || !sums || tiling.slabs == 1) return status;
-    return launch(sum_slabs_kernel<T>, ceil_div(args.extent.columns, kFinishColumns),
-                  dim3(kFinishColumns, kFinishRows), queue, args, tiling.slabs);
+    return sum_slabs({{tiling.slabs, args.extent.columns, args.extent.dtype},
+                      args.scratch,
+                      args.sums,
+                      args.wide_sums},
+                     queue);
   });
 }
 

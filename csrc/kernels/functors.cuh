@@ -134,23 +134,31 @@ cudaError_t with_type(Dtype dtype, Visitor visit) {
   return cudaErrorInvalidValue;
 }
 
+// Calls visit.operator()<Functor>() with the activation's functor, on the host or in a kernel.
+#pragma nv_exec_check_disable
+template <typename T, typename Visitor>
+__host__ __device__ __forceinline__ auto with_activation(Activation activation, Visitor visit) {
+  switch (activation) {
+    case Activation::kNone:
+      break;
+    case Activation::kRelu:
+      return visit.template operator()<Relu<T>>();
+    case Activation::kGelu:
+      return visit.template operator()<Gelu<T>>();
+    case Activation::kGeluTanh:
+      return visit.template operator()<GeluTanh<T>>();
+    case Activation::kSilu:
+      return visit.template operator()<Silu<T>>();
+  }
+  return visit.template operator()<Identity<T>>();
+}
+
 // Calls visit.operator()<T, Functor>() with the element type and the activation's functor.
 template <typename Visitor>
 cudaError_t with_functor(Dtype dtype, Activation activation, Visitor visit) {
   return with_type(dtype, [&]<typename T>() {
-    switch (activation) {
-      case Activation::kNone:
-        return visit.template operator()<T, Identity<T>>();
-      case Activation::kRelu:
-        return visit.template operator()<T, Relu<T>>();
-      case Activation::kGelu:
-        return visit.template operator()<T, Gelu<T>>();
-      case Activation::kGeluTanh:
-        return visit.template operator()<T, GeluTanh<T>>();
-      case Activation::kSilu:
-        return visit.template operator()<T, Silu<T>>();
-    }
-    return cudaErrorInvalidValue;
+    return with_activation<T>(activation,
+                              [&]<typename F>() { return visit.template operator()<T, F>(); });
   });
 }
 

@@ -60,6 +60,15 @@ struct ActivationBackward {
 cudaError_t activation_backward(const ActivationBackward& args, const Queue& queue);
 size_t column_sum_scratch_bytes(const Extent& extent, const Queue& queue);
 
+// The column sums of partial sums. The extent has the partials' sizes and the data's dtype.
+struct SlabSums {
+  Extent extent;
+  const void* partials = nullptr;
+  void* sums = nullptr;
+  bool wide_sums = false;
+};
+cudaError_t sum_slabs(const SlabSums& args, const Queue& queue);
+
 // The gradients of activation(gate) * up.
 struct GateBackward {
   Extent extent;

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -24,10 +25,7 @@ __device__ inline void await_previous_kernel() {
 
 // Code compiled for an older GPU also runs on Hopper, but it does not wait.
 constexpr bool built_for_hopper() {
-  for (const int architecture : {__CUDA_ARCH_LIST__}) {
-    if (architecture == 900) return true;
-  }
-  return false;
+  return std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 900) > 0;
 }
 
 template <typename... Args>

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) pad_copy_kernel(PadCopy args) {
   unsigned offsets[kVectorsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    const int64_t index = first + i * kThreads * kUnits;
+    const int64_t index = first + int64_t{i} * kThreads * kUnits;
     if (index >= total) break;
     const Cursor cursor(args, index);
     const Unit* source = cursor.source(args);
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) pad_copy_kernel(PadCopy args) {
     // Whole vectors are read only from inside the row, so nothing beyond the source is touched.
     const int64_t start = cursor.column - shift;
     if (source != nullptr && start >= 0 && cursor.column + kUnits <= args.target_columns &&
-        start + (shift == 0 ? 1 : 2) * kUnits <= args.source_columns) {
+        start + int64_t{shift == 0 ? 1 : 2} * kUnits <= args.source_columns) {
       const auto* vectors = reinterpret_cast<const uint4*>(source - shift);
       low[i] = vectors[0];
       if (shift != 0) high[i] = vectors[1];
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads) pad_copy_kernel(PadCopy args) {
   }
 #pragma unroll
   for (int i = 0; i < kVectorsPerThread; ++i) {
-    const int64_t index = first + i * kThreads * kUnits;
+    const int64_t index = first + int64_t{i} * kThreads * kUnits;
     Unit* target = static_cast<Unit*>(args.target) + index;
     const uint4 vector = cut(low[i], high[i], offsets[i]);
     if (index + kUnits <= total) {

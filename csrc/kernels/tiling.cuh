@@ -38,17 +38,23 @@ struct Tiling {
   [[nodiscard]] int64_t blocks() const { return tiles * slabs; }
 };
 
+// The calling thread's chunk.
+struct Columns {
+  int64_t column = 0;
+  int width = 0;  // how many of its columns exist
+};
+
 // The calling thread's part of the matrix: rows first_row, first_row + blockDim.y, and so on.
-struct Place {
-  int64_t slab, column, first_row, end_row;
-  int width;  // columns of the chunk that exist
+struct Place : Columns {
+  int64_t slab, first_row, end_row;
 
   __device__ Place(const Extent& extent, const Tiling& tiling)
       : slab(tiling.slabs - 1 - blockIdx.x / tiling.tiles),
-        column((int64_t{blockIdx.x % tiling.tiles} * blockDim.x + threadIdx.x) * kChunk),
-        first_row(slab * tiling.slab_rows + threadIdx.y),
-        end_row(column < extent.columns ? min(extent.rows, (slab + 1) * tiling.slab_rows) : 0),
-        width(static_cast<int>(min(int64_t{kChunk}, extent.columns - column))) {}
+        first_row(slab * tiling.slab_rows + threadIdx.y) {
+    column = (int64_t{blockIdx.x % tiling.tiles} * blockDim.x + threadIdx.x) * kChunk;
+    width = static_cast<int>(min(int64_t{kChunk}, extent.columns - column));
+    end_row = width > 0 ? min(extent.rows, (slab + 1) * tiling.slab_rows) : 0;
+  }
 
   __device__ uint8_t& mask_byte(const Rows& mask, int64_t row) const {
     return static_cast<uint8_t*>(mask.data)[row * mask.ld + column / kChunk];
@@ -78,11 +84,11 @@ struct Chunk {
   static constexpr int kWords = kChunk * sizeof(T) / sizeof(uint4);
   uint4 words[kWords];
 
-  __device__ static T* address(const Rows& rows, int64_t row, const Place& place) {
+  __device__ static T* address(const Rows& rows, int64_t row, const Columns& place) {
     return static_cast<T*>(rows.data) + row * rows.ld + place.column;
   }
 
-  __device__ void load(const Rows& rows, int64_t row, const Place& place) {
+  __device__ void load(const Rows& rows, int64_t row, const Columns& place) {
     const T* source = address(rows, row, place);
     if constexpr (kAligned) {
 #pragma unroll
@@ -101,21 +107,26 @@ struct Chunk {
     return static_cast<Wide<T>>(elements[i]);
   }
 
-  __device__ static void store(const Wide<T> (&values)[kChunk], const Rows& rows, int64_t row,
-                               const Place& place) {
-    T* target = address(rows, row, place);
+  __device__ static Chunk rounded(const Wide<T> (&values)[kChunk]) {
     T elements[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) elements[i] = static_cast<T>(values[i]);
+    Chunk chunk;
+    memcpy(chunk.words, elements, sizeof(words));
+    return chunk;
+  }
+
+  __device__ static void store(const Wide<T> (&values)[kChunk], const Rows& rows, int64_t row,
+                               const Columns& place) {
+    T* target = address(rows, row, place);
     if constexpr (kAligned) {
-      Chunk chunk;
-      memcpy(chunk.words, elements, sizeof(words));
+      const Chunk chunk = rounded(values);
 #pragma unroll
       for (int i = 0; i < kWords; ++i) reinterpret_cast<uint4*>(target)[i] = chunk.words[i];
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        if (i < place.width) target[i] = elements[i];
+        if (i < place.width) target[i] = static_cast<T>(values[i]);
       }
     }
   }

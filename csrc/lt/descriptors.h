@@ -21,6 +21,11 @@ struct Pointers {
   void* bias = nullptr;
   void* aux = nullptr;
   void* workspace = nullptr;
+  const void* a_scale = nullptr;
+  const void* b_scale = nullptr;
+  const void* d_scale = nullptr;
+  void* d_out_scale = nullptr;
+  void* amax = nullptr;
 };
 
 struct Layouts {
@@ -34,12 +39,18 @@ class Operation {
  public:
   Operation(const Problem& problem, const Pointers& pointers);
 
-  // For questions to the library, which reads the bias and aux addresses for their alignment only.
+  // For questions to the library, which reads addresses only for their presence and alignment.
   explicit Operation(const Problem& problem);
 
   cublasLtMatmulDesc_t handle() { return &opaque_; }
 
  private:
+  template <typename T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value);
+  void set_epilogue(const Pointers& pointers);
+  void set_scales(const Pointers& pointers);
+
+  const Problem& problem_;
   cublasLtMatmulDescOpaque_t opaque_{};
 };
 

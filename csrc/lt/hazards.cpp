@@ -36,7 +36,7 @@ bool overflows_leading_dimension(const Problem& problem, const Config& config) {
     return operand->ld > std::numeric_limits<int32_t>::max() / element_bytes(operand->type);
   };
   const auto operands = {&problem.a, &problem.b, &problem.c, &problem.d, &problem.aux};
-  return config.id == kHopperFamily && std::any_of(operands.begin(), operands.end(), too_long);
+  return config.id == kHopperFamily && std::ranges::any_of(operands, too_long);
 }
 
 // CUB-9942, fixed in CUDA 13.3 U1.
@@ -54,7 +54,7 @@ bool hides_nan(const Problem& problem, const Config& config) {
   constexpr std::array<int64_t, 13> kKeepNan{10, 11, 13, 14, 16, 22,           35,
                                              42, 43, 55, 56, 63, kHopperFamily};
   return (problem.epilogue == Epilogue::kRelu || problem.epilogue == Epilogue::kReluBias) &&
-         std::find(kKeepNan.begin(), kKeepNan.end(), config.id) == kKeepNan.end();
+         std::ranges::find(kKeepNan, config.id) == kKeepNan.end();
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ bool is_refusal(cublasStatus_t status) {
 
 // A, B, C and D, in the order of the library's attributes for them.
 std::array<Operand, 4> matrices(const Problem& problem) {
-  return {problem.a, problem.b, problem.c.present() ? problem.c : problem.d, problem.d};
+  return {problem.a, problem.b, c_of(problem), problem.d};
 }
 
 // The alignment of every column of every batch, not of the first alone.

@@ -15,8 +15,10 @@ const std::vector<std::string>& problem_field_names() {
         all.push_back(operand + field);
       }
     }
-    all.insert(all.end(), {"epilogue", "compute", "scalar_type", "device_scalars", "reduction_mask",
-                           "workspace_limit", "tokens", "batch_invariant", "measured_gpu"});
+    all.insert(all.end(),
+               {"epilogue", "compute", "scalar_type", "device_scalars", "reduction_mask",
+                "workspace_limit", "tokens", "batch_invariant", "measured_gpu", "multiprocessors",
+                "a_scale", "b_scale", "d_scale", "d_out_scale", "fast_accum", "amax"});
     return all;
   }();
   return names;
@@ -53,6 +55,14 @@ int64_t element_bytes(int64_t type) {
     default:
       return 1;
   }
+}
+
+Operand c_of(const Problem& problem) {
+  if (problem.c.present()) return problem.c;
+  Operand c = problem.d;
+  if (element_bytes(c.type) == 1)
+    c.type = problem.bias.present() ? problem.bias.type : int64_t{CUDA_R_16BF};
+  return c;
 }
 
 int64_t alignment_class(uintptr_t address) {

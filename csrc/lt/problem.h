@@ -46,6 +46,11 @@ struct Problem {
   Tokens tokens = Tokens::kNeither;
   int64_t batch_invariant = 0;
   int64_t measured_gpu = 0;  // whether what was measured on Hopper applies
+  int64_t multiprocessors = 0;
+  // For FP8: one more than the cublasLtMatmulMatrixScale_t of each scale, or 0 without it.
+  int64_t a_scale = 0, b_scale = 0, d_scale = 0, d_out_scale = 0;
+  int64_t fast_accum = 0;
+  int64_t amax = 0;
 
   bool operator==(const Problem&) const = default;
 };
@@ -63,6 +68,9 @@ struct ProblemHash {
 std::string to_string(const Problem& problem);
 
 int64_t element_bytes(int64_t type);
+
+// The library needs a layout for c even without one: the output's, except that it is never FP8.
+Operand c_of(const Problem& problem);
 
 // The alignment that a problem records for an address: 1, 2, 4, 8, 16 or 256 bytes. No kernel
 // distinguishes 32 to 128 from 16, and recording them would only split the cache.

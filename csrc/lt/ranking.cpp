@@ -61,7 +61,7 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
   constexpr std::array<Tile, 3> kTiles{{{CUBLASLT_MATMUL_TILE_128x128, 128, 1.05, 6},
                                         {CUBLASLT_MATMUL_TILE_128x160, 160, 1, 4},
                                         {CUBLASLT_MATMUL_TILE_128x176, 176, 1, 4}}};
-  constexpr int64_t kClusters = 66;  // of two tiles, on an H100 SXM
+  const int64_t clusters = std::max<int64_t>(1, problem.multiprocessors / 2);  // of two tiles
   // Their epilogue takes cooperative tiles about as long as this much of K.
   const double hidden = info(problem.epilogue).function == Function::kGeluTanh ? 200 : 100;
   const auto parts = [](int64_t size, int64_t part) { return (size + part - 1) / part; };
@@ -70,9 +70,9 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
   std::optional<Config> proposal;
   for (const Tile& tile : kTiles) {
     if (tile.width == 176 && problem.op_a != CUBLAS_OP_N) continue;  // there is no such kernel
-    const int64_t waves = parts(parts(problem.m, 256) * parts(problem.n, tile.width), kClusters);
+    const int64_t waves = parts(parts(problem.m, 256) * parts(problem.n, tile.width), clusters);
     const double filled = static_cast<double>(problem.m * problem.n) /
-                          static_cast<double>(waves * kClusters * 256 * tile.width);
+                          static_cast<double>(waves * clusters * 256 * tile.width);
     const double gain = hidden / static_cast<double>(std::max<int64_t>(problem.k, 512)) *
                         (1 - 1 / static_cast<double>(waves));
     const double speed = filled * (1 + gain) / tile.slowdown;
@@ -106,8 +106,8 @@ void rank(const Problem& problem, std::vector<Algorithm>& algorithms) {
     const bool measured = problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
     return measured && is_fast_choice(problem, algorithm.config) ? 0 : 1;
   };
-  std::stable_sort(algorithms.begin(), algorithms.end(),
-                   [&](const Algorithm& a, const Algorithm& b) { return place(a) < place(b); });
+  std::ranges::stable_sort(
+      algorithms, [&](const Algorithm& a, const Algorithm& b) { return place(a) < place(b); });
 }
 
 }  // namespace ltmatmul::lt

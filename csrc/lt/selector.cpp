@@ -1,6 +1,7 @@
 #include "lt/selector.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "lt/buckets.h"
 #include "lt/error.h"
@@ -29,8 +30,8 @@ bool same_bits(const Problem& problem, const Config& a, const Config& b) {
 // check would add a tenth to the host time of a new count, and the launch repeats it anyway.
 bool serves_fewer_tokens(const Problem& problem, const Algorithm& algorithm) {
   const Config& config = algorithm.config;
-  return problem.measured_gpu != 0 && config.id == kHopperFamily && !config.splits_k() &&
-         algorithm.workspace_bytes == 0 && !hazard(problem, config);
+  return problem.measured_gpu != 0 && problem.a_scale == 0 && config.id == kHopperFamily &&
+         !config.splits_k() && algorithm.workspace_bytes == 0 && !hazard(problem, config);
 }
 
 Problem without_split_k(Problem problem) {
@@ -59,7 +60,7 @@ std::optional<Algorithm> Selector::admit(const Problem& problem, Algorithm algor
                             (config.reduction & ~problem.reduction_mask) != 0);
   if (forbidden_split || hazard(problem, config)) return std::nullopt;
   const std::optional<size_t> workspace = library_.check(problem, algorithm);
-  if (!workspace || *workspace > static_cast<size_t>(problem.workspace_limit)) return std::nullopt;
+  if (!workspace || std::cmp_greater(*workspace, problem.workspace_limit)) return std::nullopt;
   algorithm.workspace_bytes = *workspace;
   return algorithm;
 }
@@ -168,7 +169,7 @@ std::vector<Algorithm> Selector::candidates(const Problem& problem, size_t count
       const auto is_twin = [&](const Algorithm& other) {
         return other.config == suggestion.config;
       };
-      if (std::any_of(all.begin(), all.end(), is_twin)) continue;
+      if (std::ranges::any_of(all, is_twin)) continue;
       if (auto admitted = admit(problem, suggestion)) all.push_back(*admitted);
     }
     if (suggestions.size() < asked) break;

@@ -60,8 +60,7 @@ Verdict hold_contest(size_t variants, const Timer& timer) {
   Verdict verdict;
   for (const Samples& variant : samples) verdict.microseconds.push_back(median(variant));
   const auto& times = verdict.microseconds;
-  const auto best =
-      static_cast<size_t>(std::min_element(times.begin(), times.end()) - times.begin());
+  const auto best = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
   if (best != 0 && beats(samples[best], samples[0])) {
     const std::vector<Samples> rematch = timer({0, best});
     if (beats(rematch[1], rematch[0])) verdict.winner = best;
@@ -79,7 +78,7 @@ Timer gpu_timer(std::function<void(size_t)> enqueue, std::span<std::byte> flush,
     std::vector<Event> ends(variants.size());
     std::vector<Samples> samples(variants.size());
     for (size_t round = 0; round < kRounds; ++round) {
-      std::shuffle(order.begin(), order.end(), random);
+      std::ranges::shuffle(order, random);
       for (const size_t i : order) {
         // One pass empties the cache. The others keep the GPU busy until the host has enqueued
         // all of the variant's kernels, so that launch gaps stay out of the time.

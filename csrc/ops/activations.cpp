@@ -33,7 +33,7 @@ Tensor silu_derivative(const Tensor& grad, const Tensor& pre) {
 
 Activation parse_activation(std::string_view name) {
   const auto& names = kernels::kActivationNames;
-  const auto* const found = std::find(names.begin(), names.end(), name);
+  const auto* const found = std::ranges::find(names, name);
   TORCH_CHECK_VALUE(found != names.end(), "activation must be one of ", c10::Join(", ", names),
                     ", but got '", name, "'");
   return static_cast<Activation>(found - names.begin());

@@ -1,11 +1,10 @@
 #include "ops/checks.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/grad_mode.h>
 
 namespace ltmatmul::ops {
 namespace {
-
-std::string name_of(ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
 bool batches_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   for (auto i = a.rbegin(), j = b.rbegin(); i != a.rend() && j != b.rend(); ++i, ++j) {
@@ -53,14 +52,30 @@ void check_same_sizes(const char* name, const Tensor& tensor, const char* other_
               describe(other));
 }
 
+void check_bias(const Tensor& bias, const Tensor& weight) {
+  TORCH_CHECK(!bias.defined() || (bias.dim() == 1 && bias.sym_size(0) == weight.sym_size(0)),
+              "bias [N] and weight [N, K] do not match: got ", describe(bias), " and ",
+              describe(weight));
+}
+
+void check_chain(const char* name, const Tensor& weight, const char* next_name,
+                 const Tensor& next) {
+  TORCH_CHECK(weight.sym_size(0) == next.sym_size(1), name, " [H, K] and ", next_name,
+              " [N, H] do not match: got ", describe(weight), " and ", describe(next));
+}
+
+void check_constant(const char* name, const Tensor& scale) {
+  TORCH_CHECK(!scale.defined() || !(at::GradMode::is_enabled() && scale.requires_grad()),
+              "scales get no gradient, but ", name, ", ", describe(scale),
+              ", requires one; detach it");
+}
+
 void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                   const Tensor& residual) {
   TORCH_CHECK(input.dim() >= 1 && weight.dim() == 2 && input.sym_size(-1) == weight.sym_size(1),
               "input [..., K] and weight [N, K] do not match: got ", describe(input), " and ",
               describe(weight));
-  TORCH_CHECK(!bias.defined() || (bias.dim() == 1 && bias.sym_size(0) == weight.sym_size(0)),
-              "bias [N] and weight [N, K] do not match: got ", describe(bias), " and ",
-              describe(weight));
+  check_bias(bias, weight);
   check_same_kind("weight", weight, "input", input);
   check_same_kind("bias", bias, "input", input);
   if (!residual.defined()) return;

@@ -21,6 +21,10 @@ void check_broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRe
 void check_same_sizes(const char* name, const Tensor& tensor, const char* other_name,
                       const Tensor& other);
 
+void check_bias(const Tensor& bias, const Tensor& weight);
+void check_chain(const char* name, const Tensor& weight, const char* next_name, const Tensor& next);
+void check_constant(const char* name, const Tensor& scale);
+
 void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                   const Tensor& residual);
 

@@ -7,6 +7,7 @@
 
 #include "ops/activations.h"
 #include "ops/dispatch.h"
+#include "ops/fp8/network.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -37,7 +38,11 @@ Tensor general_linear(const Tensor& input, const Tensor& weight, const Tensor& b
 
 Tensor mlp_by_layers(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
                      const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-                     const MaybeTensor& residual, bool /*recompute*/) {
+                     const MaybeTensor& residual, bool recompute,
+                     std::optional<std::string_view> fp8) {
+  if (fp8)
+    return run_forward(block_network(input, {{weight1, bias1}, {weight2, bias2}},
+                                     {activation, residual, recompute, fp8}));
   return call::linear(call::linear(input, weight1, bias1, activation), weight2, bias2, "none",
                       residual);
 }
@@ -45,8 +50,12 @@ Tensor mlp_by_layers(const Tensor& input, const Tensor& weight1, const MaybeTens
 Tensor gated_mlp_by_layers(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
                            const Tensor& down_weight, std::string_view activation,
                            const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                           const MaybeTensor& up_bias, const MaybeTensor& down_bias,
-                           bool /*recompute*/) {
+                           const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
+                           std::optional<std::string_view> fp8) {
+  if (fp8)
+    return run_forward(block_network(
+        input, {{gate_weight, gate_bias}, {up_weight, up_bias}, {down_weight, down_bias}},
+        {activation, residual, recompute, fp8}));
   const Activation function = parse_activation(activation);
   check_same_sizes("up_weight", up_weight, "gate_weight", gate_weight);
   const auto hidden = [&] {  // gate and up are freed before the output is allocated
@@ -69,14 +78,18 @@ void register_compositions(torch::Library& m) {
 
 }  // namespace
 
-bool is_native(const Tensor& tensor) {
+bool is_transformed(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
                                              c10::DispatchKey::FuncTorchBatched,
                                              c10::DispatchKey::FuncTorchGradWrapper});
+  return tensor.key_set().has_any(kTransforms);
+}
+
+bool is_native(const Tensor& tensor) {
   if (!tensor.defined()) return true;
   return (tensor.is_cuda() || tensor.is_cpu() || tensor.is_meta()) &&
          is_served(tensor.scalar_type()) && !tensor.is_nested() &&
-         tensor.layout() == at::kStrided && !tensor.key_set().has_any(kTransforms) &&
+         tensor.layout() == at::kStrided && !is_transformed(tensor) &&
          !tensor._fw_grad(0).defined();
 }
 

@@ -8,6 +8,9 @@
 
 namespace ltmatmul::ops {
 
+// Whether the tensor is a wrapper of torch.func or of the older vmap.
+bool is_transformed(const Tensor& tensor);
+
 // A dense floating-point tensor on the CPU, CUDA or meta device, with no forward-mode tangent and
 // outside any torch.func transform. An undefined tensor counts as one.
 bool is_native(const Tensor& tensor);

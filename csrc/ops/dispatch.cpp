@@ -22,20 +22,31 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
       .call(input, weight, bias, activation, residual);
 }
 
+Tensor linear_fp8(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                  std::string_view activation, const MaybeTensor& residual,
+                  const MaybeTensor& weight_scale, const MaybeTensor& input_scale,
+                  std::string_view scaling, std::optional<ScalarType> out_dtype,
+                  std::optional<ScalarType> grad_dtype, std::optional<bool> fast_accum) {
+  return handle<linear_fp8>("torch_ltmatmul::lt_linear_fp8")
+      .call(input, weight, bias, activation, residual, weight_scale, input_scale, scaling,
+            out_dtype, grad_dtype, fast_accum);
+}
+
 Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
            const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-           const MaybeTensor& residual, bool recompute) {
+           const MaybeTensor& residual, bool recompute, std::optional<std::string_view> fp8) {
   return handle<mlp>("torch_ltmatmul::lt_mlp")
-      .call(input, weight1, bias1, weight2, bias2, activation, residual, recompute);
+      .call(input, weight1, bias1, weight2, bias2, activation, residual, recompute, fp8);
 }
 
 Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
                  const Tensor& down_weight, std::string_view activation,
                  const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute) {
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
+                 std::optional<std::string_view> fp8) {
   return handle<gated_mlp>("torch_ltmatmul::lt_gated_mlp")
       .call(input, gate_weight, up_weight, down_weight, activation, residual, gate_bias, up_bias,
-            down_bias, recompute);
+            down_bias, recompute, fp8);
 }
 
 MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,

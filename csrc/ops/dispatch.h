@@ -8,14 +8,21 @@ namespace ltmatmul::ops::call {
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias = std::nullopt,
               std::string_view activation = "none", const MaybeTensor& residual = std::nullopt);
 
+Tensor linear_fp8(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                  std::string_view activation, const MaybeTensor& residual,
+                  const MaybeTensor& weight_scale, const MaybeTensor& input_scale,
+                  std::string_view scaling, std::optional<ScalarType> out_dtype,
+                  std::optional<ScalarType> grad_dtype, std::optional<bool> fast_accum);
+
 Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
            const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-           const MaybeTensor& residual, bool recompute);
+           const MaybeTensor& residual, bool recompute, std::optional<std::string_view> fp8);
 
 Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
                  const Tensor& down_weight, std::string_view activation,
                  const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute);
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
+                 std::optional<std::string_view> fp8);
 
 MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
                               const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,

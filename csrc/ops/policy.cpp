@@ -19,7 +19,7 @@ struct StepRoute {
   Route route;
 };
 
-constexpr std::array<StepRoute, 12> kStepRoutes{{
+constexpr std::array<StepRoute, 13> kStepRoutes{{
     {&Policy::forward, Route::kFused},
     {&Policy::forward, Route::kUnfused},
     {&Policy::gelu_gradient, Route::kDgeluBgrad},
@@ -32,6 +32,7 @@ constexpr std::array<StepRoute, 12> kStepRoutes{{
     {&Policy::bias_gradient, Route::kColumnSum},
     {&Policy::padding, Route::kPadded},
     {&Policy::padding, Route::kUnpadded},
+    {&Policy::fp8, Route::kDequantized},
 }};
 
 std::atomic<int64_t> forced_routes{0};
@@ -51,7 +52,7 @@ void force_routes(const std::vector<std::string>& names) {
 std::vector<std::string> route_names() { return {kRouteNames.begin() + 1, kRouteNames.end()}; }
 
 void set_switch(std::string_view name, bool on) {
-  const auto* const found = std::find(kSwitchNames.begin(), kSwitchNames.end(), name);
+  const auto* const found = std::ranges::find(kSwitchNames, name);
   TORCH_CHECK_VALUE(found != kSwitchNames.end(), "there is no switch named '", name, "'");
   switches[found - kSwitchNames.begin()] = on;
 }

@@ -21,20 +21,21 @@ enum class Route : uint8_t {
   kColumnSum,
   kPadded,
   kUnpadded,
+  kDequantized,
 };
 
-inline constexpr std::array<std::string_view, 11> kRouteNames{
-    "plain", "fused",  "unfused",    "dgelu_bgrad", "dgelu",   "drelu_bgrad",
-    "drelu", "bgradb", "column_sum", "padded",      "unpadded"};
+inline constexpr std::array<std::string_view, 12> kRouteNames{
+    "plain", "fused",  "unfused",    "dgelu_bgrad", "dgelu",    "drelu_bgrad",
+    "drelu", "bgradb", "column_sum", "padded",      "unpadded", "dequantized"};
 
 inline std::string_view name_of(Route route) { return kRouteNames[static_cast<size_t>(route)]; }
 Route parse_route(std::string_view name);
 
 // The forced route of each step. It fits an op's int argument, and is 0 by default.
 struct Policy {
-  Route forward{}, gelu_gradient{}, relu_gradient{}, bias_gradient{}, padding{};
+  Route forward{}, gelu_gradient{}, relu_gradient{}, bias_gradient{}, padding{}, fp8{};
   bool batch_invariant = false;
-  std::array<uint8_t, 2> unused{};
+  uint8_t unused = 0;
 };
 static_assert(sizeof(Policy) == sizeof(int64_t));
 

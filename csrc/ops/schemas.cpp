@@ -7,11 +7,16 @@ TORCH_LIBRARY(torch_ltmatmul, m) {
 
   def("lt_linear(Tensor input, Tensor weight, Tensor? bias=None, str activation='none', "
       "Tensor? residual=None) -> Tensor");
+  def("lt_linear_fp8(Tensor input, Tensor weight, Tensor? bias=None, str activation='none', "
+      "Tensor? residual=None, Tensor? weight_scale=None, Tensor? input_scale=None, *, "
+      "str scaling='row', ScalarType? out_dtype=None, ScalarType? grad_dtype=None, "
+      "bool? fast_accum=None) -> Tensor");
   def("lt_mlp(Tensor input, Tensor weight1, Tensor? bias1, Tensor weight2, Tensor? bias2, "
-      "str activation='gelu', Tensor? residual=None, *, bool recompute=False) -> Tensor");
+      "str activation='gelu', Tensor? residual=None, *, bool recompute=False, str? fp8=None) -> "
+      "Tensor");
   def("lt_gated_mlp(Tensor input, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
       "str activation='silu', Tensor? residual=None, Tensor? gate_bias=None, Tensor? up_bias=None, "
-      "Tensor? down_bias=None, *, bool recompute=False) -> Tensor");
+      "Tensor? down_bias=None, *, bool recompute=False, str? fp8=None) -> Tensor");
   def("lt_matmul_epilogue(Tensor a, Tensor b, str epilogue='none', Tensor? bias=None, "
       "Tensor? aux=None, Tensor? c=None, *, Scalar alpha=1, Scalar beta=1, "
       "ScalarType? out_dtype=None) -> (Tensor out, Tensor aux, Tensor bias_grad, Tensor amax)");
@@ -32,4 +37,17 @@ TORCH_LIBRARY(torch_ltmatmul, m) {
   def("_activate(Tensor pre, str activation, Tensor? up=None) -> Tensor");
   def("_gate_backward(Tensor grad, Tensor gate, Tensor up, str activation) "
       "-> (Tensor grad_gate, Tensor grad_up)");
+
+  // The steps of FP8 layers; fp8/cast.h and fp8/steps.h explain them. Integers stand for enums.
+  def("_cast_fp8(Tensor[] operands, int producer, int activation, ScalarType dtype, int straight, "
+      "int transposed, bool transposed_data, Tensor? straight_scale, Tensor? transposed_scale, "
+      "ScalarType? sums) -> Tensor[]");
+  def("_gemm_fp8(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, SymInt[] sizes, "
+      "ScalarType dtype, int role, bool fast_accum, int policy, Tensor? bias, Tensor? residual, "
+      "int activation, bool keep_pre) -> (Tensor out, Tensor pre)");
+  def("_dequantize_rows(Tensor data, Tensor scale, ScalarType dtype) -> Tensor");
+  def("_weight_only_linear(Tensor input, Tensor weight, Tensor scale, Tensor? bias) -> Tensor");
+
+  def("_quantize(Tensor tensor, int grain, ScalarType dtype) -> (Tensor data, Tensor scale)");
+  def("_dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor");
 }

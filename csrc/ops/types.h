@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <tuple>
 
@@ -35,6 +36,21 @@ inline bool is_served(ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
 }
 
+inline bool is_fp8(ScalarType dtype) {
+  return dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
+}
+
+inline std::string name_of(ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
+
+// The product of all sizes but the last.
+inline c10::SymInt rows_of(const Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (int64_t i = 0; i + 1 < tensor.dim(); ++i) rows *= tensor.sym_size(i);
+  return rows;
+}
+
 // The tensor's sizes with another last one.
 inline at::SymDimVector with_last_size(const Tensor& tensor, c10::SymInt last) {
   at::SymDimVector sizes(tensor.sym_sizes());
@@ -44,9 +60,7 @@ inline at::SymDimVector with_last_size(const Tensor& tensor, c10::SymInt last) {
 
 // [..., C] as [rows, C]. Unlike a size of -1, this also serves empty tensors.
 inline Tensor as_rows(const Tensor& tensor) {
-  c10::SymInt rows = 1;
-  for (int64_t i = 0; i + 1 < tensor.dim(); ++i) rows *= tensor.sym_size(i);
-  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+  return tensor.reshape_symint({rows_of(tensor), tensor.sym_size(-1)});
 }
 
 }  // namespace ltmatmul::ops

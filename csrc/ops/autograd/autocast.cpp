@@ -6,6 +6,7 @@
 #include "ops/autograd/tracked.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/fp8/network.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -18,14 +19,21 @@ class Caster {
         dtype_(at::autocast::get_autocast_dtype(device)),
         no_autocast_(at::autocast::get_autocast_dispatch_key_from_device_type(device)) {}
 
-  template <typename T>
-  T operator()(const T& tensor) const {
+  Tensor operator()(const Tensor& tensor) const {
+    if (tensor.defined() && is_fp8(tensor.scalar_type())) return tensor;
     return at::autocast::cached_cast(dtype_, tensor, device_);
   }
 
-  [[nodiscard]] Layer layer(const Tensor& weight, const MaybeTensor& bias) const {
+  MaybeTensor operator()(const MaybeTensor& tensor) const {
+    return or_nullopt((*this)(or_undefined(tensor)));
+  }
+
+  [[nodiscard]] ScalarType dtype() const { return dtype_; }
+
+  // An FP8 layer quantises a float32 weight directly, with one rounding and one pass less.
+  [[nodiscard]] Layer layer(const Tensor& weight, const MaybeTensor& bias, bool fp8 = false) const {
     Layer cast(weight, bias);
-    cast.weight = (*this)(weight);
+    if (!fp8 || weight.scalar_type() != at::kFloat) cast.weight = (*this)(weight);
     cast.bias = (*this)(cast.bias);
     return cast;
   }
@@ -33,10 +41,12 @@ class Caster {
   // A wider residual, such as a transformer's fp32 stream, keeps its precision: it is added
   // afterwards, with type promotion.
   template <typename Op>
-  Tensor with_residual(const Tensor& input, const MaybeTensor& residual, Op op) const {
+  Tensor with_residual(const Tensor& input, const MaybeTensor& residual, Op op,
+                       std::optional<ScalarType> out_dtype = std::nullopt) const {
     const Tensor cast = (*this)(input);
     const Tensor& addend = or_undefined(residual);
-    if (!addend.defined() || addend.scalar_type() == cast.scalar_type()) return op(cast, residual);
+    if (!addend.defined() || addend.scalar_type() == out_dtype.value_or(cast.scalar_type()))
+      return op(cast, residual);
     const Tensor out = op(cast, std::nullopt);
     check_same_device("residual", addend, "input", input);
     if (!out.is_nested()) check_broadcasts("residual", addend, out.sym_sizes());
@@ -59,13 +69,30 @@ Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias
 }
 
 template <c10::DeviceType kDevice>
+Tensor linear_fp8(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                  std::string_view activation, const MaybeTensor& residual,
+                  const MaybeTensor& weight_scale, const MaybeTensor& input_scale,
+                  std::string_view scaling, std::optional<ScalarType> out_dtype,
+                  std::optional<ScalarType> grad_dtype, std::optional<bool> fast_accum) {
+  const Caster cast(kDevice);
+  const ScalarType dtype = out_dtype.value_or(cast.dtype());
+  const auto run = [&](const Tensor& x, const MaybeTensor& addend) {
+    return tracked_linear_fp8(
+        x, cast.layer(weight, bias, true),
+        {activation, addend, weight_scale, input_scale, scaling, dtype, grad_dtype, fast_accum});
+  };
+  return cast.with_residual(input, residual, run, dtype);
+}
+
+template <c10::DeviceType kDevice>
 Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
            const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-           const MaybeTensor& residual, bool recompute) {
+           const MaybeTensor& residual, bool recompute, std::optional<std::string_view> fp8) {
   const Caster cast(kDevice);
   return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
-    return tracked_mlp(x, cast.layer(weight1, bias1), cast.layer(weight2, bias2),
-                       {activation, addend, recompute});
+    return tracked_mlp(x, cast.layer(weight1, bias1, fp8.has_value()),
+                       cast.layer(weight2, bias2, fp8.has_value()),
+                       {activation, addend, recompute, fp8});
   });
 }
 
@@ -73,11 +100,14 @@ template <c10::DeviceType kDevice>
 Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
                  const Tensor& down_weight, std::string_view activation,
                  const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute) {
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
+                 std::optional<std::string_view> fp8) {
   const Caster cast(kDevice);
   return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
-    return tracked_gated_mlp(x, cast.layer(gate_weight, gate_bias), cast.layer(up_weight, up_bias),
-                             cast.layer(down_weight, down_bias), {activation, addend, recompute});
+    return tracked_gated_mlp(x, cast.layer(gate_weight, gate_bias, fp8.has_value()),
+                             cast.layer(up_weight, up_bias, fp8.has_value()),
+                             cast.layer(down_weight, down_bias, fp8.has_value()),
+                             {activation, addend, recompute, fp8});
   });
 }
 
@@ -97,6 +127,7 @@ MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view
 template <c10::DeviceType kDevice>
 void register_autocast(torch::Library& m) {
   m.impl("lt_linear", linear<kDevice>);
+  m.impl("lt_linear_fp8", linear_fp8<kDevice>);
   m.impl("lt_mlp", mlp<kDevice>);
   m.impl("lt_gated_mlp", gated_mlp<kDevice>);
   m.impl("lt_matmul_epilogue", matmul_epilogue<kDevice>);

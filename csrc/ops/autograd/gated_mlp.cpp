@@ -5,6 +5,7 @@
 #include "ops/autograd/layer_backward.h"
 #include "ops/composed.h"
 #include "ops/dispatch.h"
+#include "ops/fp8/network.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -107,11 +108,18 @@ Tensor tracked_gated_mlp(const Tensor& input, const Layer& gate, const Layer& up
                          const BlockOptions& options) {
   check_same_sizes("up_weight", up.weight, "gate_weight", gate.weight);
   const MaybeTensor residual = or_nullopt(or_undefined(options.residual));
+  const auto untracked = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return call::gated_mlp(input, gate.weight, up.weight, down.weight, options.activation, residual,
+                           gate.bias, up.bias, down.bias, options.recompute, options.fp8);
+  };
+  if (options.fp8) return tracked_fp8(block_network(input, {gate, up, down}, options), untracked);
   const std::array layers{&gate, &up, &down};
   const bool ordinary = is_native(input) && is_native(or_undefined(residual)) &&
-                        std::all_of(layers.begin(), layers.end(), [](const Layer* layer) {
+                        std::ranges::all_of(layers, [](const Layer* layer) {
                           return is_ordinary_layer(layer->weight, or_undefined(layer->bias));
                         });
+  if (ordinary) check_chain("gate_weight", gate.weight, "down_weight", down.weight);
   const bool tracks_hidden =
       at::GradMode::is_enabled() && (input.requires_grad() || gate.trains() || up.trains());
   const bool tracks_output = at::GradMode::is_enabled() && (down.trains() || is_tracked(residual));
@@ -125,9 +133,7 @@ Tensor tracked_gated_mlp(const Tensor& input, const Layer& gate, const Layer& up
         tracked_linear(input, gate, options.activation) * tracked_linear(input, up, "none");
     return tracked_linear(product, down, "none", residual);
   }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::gated_mlp(input, gate.weight, up.weight, down.weight, options.activation, residual,
-                         gate.bias, up.bias, down.bias, options.recompute);
+  return untracked();
 }
 
 namespace {
@@ -135,9 +141,10 @@ namespace {
 Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
                  const Tensor& down_weight, std::string_view activation,
                  const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute) {
+                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
+                 std::optional<std::string_view> fp8) {
   return tracked_gated_mlp(input, {gate_weight, gate_bias}, {up_weight, up_bias},
-                           {down_weight, down_bias}, {activation, residual, recompute});
+                           {down_weight, down_bias}, {activation, residual, recompute, fp8});
 }
 
 }  // namespace

@@ -45,9 +45,8 @@ TensorTriple composed_backward(const LayerBackward& args, const Memo& memo) {
 
 }  // namespace
 
-void Memo::write(AutogradContext* ctx, const Tensor& input,
-                 std::initializer_list<const Layer*> layers, const MaybeTensor& residual,
-                 Activation activation) {
+void Memo::write(AutogradContext* ctx, const Tensor& input, c10::ArrayRef<const Layer*> layers,
+                 const MaybeTensor& residual, Activation activation) {
   Notes notes{1, activation, input.scalar_type(), 0, 0};
   unsigned position = 1;
   for (const Layer* layer : layers) {
@@ -73,6 +72,14 @@ Memo::Memo(AutogradContext* ctx)
   for (size_t position = 0; position < wanted_.size(); ++position) {
     if ((notes_.given >> position & 1U) != 0) wanted_[position] = ctx->needs_input_grad(edge++);
   }
+}
+
+variable_list Memo::of_given(const Gradients& gradients) const {
+  variable_list given;
+  for (size_t position = 0; position < gradients.size(); ++position) {
+    if ((notes_.given >> position & 1U) != 0) given.push_back(gradients[position]);
+  }
+  return given;
 }
 
 bool needs_composition(const variable_list& grads) {

@@ -7,8 +7,8 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <array>
 #include <bitset>
-#include <initializer_list>
 
 #include "ops/autograd/tracked.h"
 
@@ -22,9 +22,8 @@ class Memo {
  public:
   // The function's tensor arguments must be the input, each layer's trained weight and bias, and
   // the residual, in that order.
-  static void write(AutogradContext* ctx, const Tensor& input,
-                    std::initializer_list<const Layer*> layers, const MaybeTensor& residual,
-                    Activation activation);
+  static void write(AutogradContext* ctx, const Tensor& input, c10::ArrayRef<const Layer*> layers,
+                    const MaybeTensor& residual, Activation activation);
 
   explicit Memo(AutogradContext* ctx);
 
@@ -40,6 +39,10 @@ class Memo {
   [[nodiscard]] bool wants_weight(size_t layer) const { return wanted_[1 + 2 * layer]; }
   [[nodiscard]] bool wants_bias(size_t layer) const { return wanted_[2 + 2 * layer]; }
   [[nodiscard]] bool wants_residual() const { return wanted_[1 + 2 * size_t{notes_.layers}]; }
+
+  // From one gradient for each of those arguments, the ones for the arguments that were given.
+  using Gradients = std::array<Tensor, 8>;
+  [[nodiscard]] variable_list of_given(const Gradients& gradients) const;
 
  private:
   struct Notes {

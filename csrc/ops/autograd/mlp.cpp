@@ -6,6 +6,7 @@
 #include "ops/autograd/layer_backward.h"
 #include "ops/composed.h"
 #include "ops/dispatch.h"
+#include "ops/fp8/network.h"
 #include "ops/policy.h"
 
 namespace ltmatmul::ops {
@@ -42,10 +43,13 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
 
     const Tensor& pre = relu ? hidden : aux;
     Memo::write(ctx, input, {&first, &second}, residual, activation);
-    ctx->save_for_backward({only_if(weight1.requires_grad(), input),
-                            only_if(input.requires_grad(), first.weight), second.weight, pre,
-                            only_if(weight2.requires_grad() && !relu && !options.recompute, hidden),
-                            only_if(relu, aux)});
+    ctx->save_for_backward(
+        {only_if(weight1.requires_grad(), input), only_if(input.requires_grad(), first.weight),
+         second.weight, pre,
+         only_if(weight2.requires_grad() && !relu && !options.recompute, hidden)});
+    // Not among the saved tensors: a checkpoint that is recomputed outside the block that forced
+    // the route must save the same ones.
+    if (relu && aux.defined()) ctx->saved_data["mask"] = aux;
     return {out, pre};
   }
 
@@ -54,8 +58,9 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
     const bool composed = needs_composition(grads);
     const Activation activation = memo.activation();
     const variable_list saved = ctx->get_saved_variables();
-    const auto& [input, weight1, weight2, pre, kept_hidden, mask] =
-        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
+    const auto& [input, weight1, weight2, pre, kept_hidden] =
+        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
+    const auto mask = ctx->saved_data.find("mask");
     const Tensor grad = composed ? grads[0] : grads[0].contiguous();  // it is read three times
 
     const auto hidden = [&, &pre = pre, &kept_hidden = kept_hidden]() -> Tensor {
@@ -68,15 +73,15 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
     };
     const auto [unused, grad_weight2, grad_bias2] =
         layer_backward({.layer = 1, .grad = grad, .input = hidden()}, memo, composed);
-    const auto [grad_input, grad_weight1, grad_bias1] =
-        layer_backward({.grad = grad,
-                        .input = input,
-                        .weight = only_if(memo.wants_input(), weight1),
-                        .activation = activation,
-                        .saved = mask.defined() && !composed ? mask : pre,
-                        .next_weight = weight2,
-                        .grad_saved = grads[1]},
-                       memo, composed);
+    const auto [grad_input, grad_weight1, grad_bias1] = layer_backward(
+        {.grad = grad,
+         .input = input,
+         .weight = only_if(memo.wants_input(), weight1),
+         .activation = activation,
+         .saved = mask != ctx->saved_data.end() && !composed ? mask->second.toTensor() : pre,
+         .next_weight = weight2,
+         .grad_saved = grads[1]},
+        memo, composed);
     const Tensor grad_residual = only_if(memo.wants_residual(), grad);
     return {grad_input, grad_weight1, grad_bias1, grad_weight2, grad_bias2, grad_residual,
             {},         {},           {}};
@@ -86,9 +91,16 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
 Tensor tracked_mlp(const Tensor& input, const Layer& first, const Layer& second,
                    const BlockOptions& options) {
   const MaybeTensor residual = or_nullopt(or_undefined(options.residual));
+  const auto untracked = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return call::mlp(input, first.weight, first.bias, second.weight, second.bias,
+                     options.activation, residual, options.recompute, options.fp8);
+  };
+  if (options.fp8) return tracked_fp8(block_network(input, {first, second}, options), untracked);
   const bool ordinary = is_native(input) && is_native(or_undefined(residual)) &&
                         is_ordinary_layer(first.weight, or_undefined(first.bias)) &&
                         is_ordinary_layer(second.weight, or_undefined(second.bias));
+  if (ordinary) check_chain("weight1", first.weight, "weight2", second.weight);
   const bool tracks_hidden =
       at::GradMode::is_enabled() && (input.requires_grad() || first.trains());
   const bool tracks_output =
@@ -102,17 +114,16 @@ Tensor tracked_mlp(const Tensor& input, const Layer& first, const Layer& second,
     return tracked_linear(tracked_linear(input, first, options.activation), second, "none",
                           residual);
   }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::mlp(input, first.weight, first.bias, second.weight, second.bias, options.activation,
-                   residual, options.recompute);
+  return untracked();
 }
 
 namespace {
 
 Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
            const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-           const MaybeTensor& residual, bool recompute) {
-  return tracked_mlp(input, {weight1, bias1}, {weight2, bias2}, {activation, residual, recompute});
+           const MaybeTensor& residual, bool recompute, std::optional<std::string_view> fp8) {
+  return tracked_mlp(input, {weight1, bias1}, {weight2, bias2},
+                     {activation, residual, recompute, fp8});
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct BlockOptions {
   std::string_view activation;
   MaybeTensor residual;
   bool recompute = false;
+  std::optional<std::string_view> fp8;
 };
 
 Tensor tracked_linear(const Tensor& input, const Layer& layer, std::string_view activation,

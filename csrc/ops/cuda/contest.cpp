@@ -36,6 +36,9 @@ void report(int64_t newly_finished, const std::string& label) {
 // Relative to the largest element. The wide types leave room for another order of a long sum.
 double tolerance(ScalarType precision) {
   switch (c10::toRealValueType(precision)) {
+    case at::kFloat8_e4m3fn:
+    case at::kFloat8_e5m2:
+    case at::kFloat4_e2m1fn_x2:
     case at::kBFloat16:
       return 0x1p-6;
     case at::kHalf:
@@ -58,9 +61,13 @@ double largest(const Tensor& tensor) { return tensor.abs().max().item<double>();
 bool agrees(const Results& results, const Results& expected, ScalarType precision) {
   bool close = true;
   for (size_t i = 0; i < results.size(); ++i) {
-    if (!is_compared(results[i])) continue;
-    close =
-        close && largest(results[i] - expected[i]) <= tolerance(precision) * largest(expected[i]);
+    if (!is_compared(results[i]) || !expected[i].defined()) continue;
+    const bool coarse = is_fp8(results[i].scalar_type());  // one step of it is up to a quarter
+    const auto widened = [&](const Tensor& tensor) {
+      return coarse ? tensor.to(at::kFloat) : tensor;
+    };
+    close = close && largest(widened(results[i]) - widened(expected[i])) <=
+                         (coarse ? 0.25 : tolerance(precision)) * largest(widened(expected[i]));
     results[i].fill_(std::numeric_limits<double>::quiet_NaN());
   }
   return close;

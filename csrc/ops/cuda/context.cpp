@@ -33,6 +33,13 @@ Tensor Context::empty(at::IntArrayRef sizes, ScalarType dtype) const {
   return tensor;
 }
 
+Tensor Context::empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                              ScalarType dtype) const {
+  Tensor tensor(at::detail::empty_strided_cuda(sizes, strides, dtype, device_));
+  poison(tensor.mutable_data_ptr(), tensor.storage().nbytes());
+  return tensor;
+}
+
 c10::DataPtr Context::scratch(size_t bytes) const {
   if (bytes == 0) return {};
   c10::DataPtr memory = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);

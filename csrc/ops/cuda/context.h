@@ -20,8 +20,10 @@ class Context {
   // Whether the rules measured on Hopper apply. Other GPUs get cautious ones.
   [[nodiscard]] bool is_measured() const { return measured_; }
 
-  // Both come from PyTorch's caching allocator, for the current stream.
+  // These come from PyTorch's caching allocator, for the current stream.
   [[nodiscard]] Tensor empty(at::IntArrayRef sizes, ScalarType dtype) const;
+  [[nodiscard]] Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                                     ScalarType dtype) const;
   [[nodiscard]] c10::DataPtr scratch(size_t bytes) const;
 
  private:

@@ -168,8 +168,8 @@ class ExplicitPlan : public torch::CustomClassHolder {
       TORCH_CHECK(!scalar.defined() || (scalar.numel() == 1 && !scalar.is_conj() &&
                                         scalar.scalar_type() == scalar_dtype(compute)),
                   kPlanOperandNames[operand], " must be a number or one ",
-                  c10::getDtypeNames(scalar_dtype(compute)).first, " element, but got ",
-                  c10::getDtypeNames(scalar.scalar_type()).first, " ", scalar.sizes());
+                  name_of(scalar_dtype(compute)), " element, but got ",
+                  name_of(scalar.scalar_type()), " ", scalar.sizes());
     }
     TORCH_CHECK(!layouts_[kC].defined() || layouts_[kAlpha].defined() == layouts_[kBeta].defined(),
                 "alpha and beta must both be numbers or both be tensors, but only ",
@@ -181,8 +181,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
     const ScalarType dtype = layouts_[kA].scalar_type();
     if (compute != nullptr && compute->inputs != c10::toRealValueType(dtype) &&
         !(compute->type == CUBLAS_COMPUTE_32F && is_16_bit(dtype))) {
-      return c10::str("compute type ", compute->name, " does not take ",
-                      c10::getDtypeNames(dtype).first, " inputs");
+      return c10::str("compute type ", compute->name, " does not take ", name_of(dtype), " inputs");
     }
     const at::IntArrayRef sizes = layouts_[kOut].sizes();
     for (const auto& [operand, member] : kMatrices) {

@@ -14,6 +14,8 @@
 namespace ltmatmul::ops {
 namespace {
 
+int64_t values_per_element(ScalarType dtype) { return dtype == at::kFloat4_e2m1fn_x2 ? 2 : 1; }
+
 lt::Operand operand_of(const Matrix& matrix) {
   if (!matrix) return {};
   const uintptr_t address = matrix.owner.is_meta()
@@ -24,8 +26,25 @@ lt::Operand operand_of(const Matrix& matrix) {
   if (matrix.dtype() == at::kByte) {  // a ReLU mask, whose strides the library counts in bits
     return {CUDA_R_8U, 8 * matrix.ld, 8 * matrix.batch_stride, alignment};
   }
-  return {at::cuda::ScalarTypeToCudaDataType(matrix.dtype()), matrix.ld, matrix.batch_stride,
-          alignment};
+  const int64_t packing = values_per_element(matrix.dtype());
+  return {at::cuda::ScalarTypeToCudaDataType(matrix.dtype()), packing * matrix.ld,
+          packing * matrix.batch_stride, alignment};
+}
+
+int64_t scale_field(const Scale& scale) {
+  // In the order of Grain.
+  constexpr std::array<int64_t, 7> kModes{-1,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
+                                          CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
+  return kModes[static_cast<size_t>(scale.grain)] + 1;
+}
+
+void* address_of(const Tensor& tensor) {
+  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
 }
 
 // A row-major matrix is its own transpose in column-major terms.
@@ -90,7 +109,7 @@ lt::Problem problem_of(const Context& context, const Gemm& gemm) {
       .device = context.device().index(),
       .m = gemm.n(),
       .n = gemm.m(),
-      .k = gemm.k(),
+      .k = gemm.k() * values_per_element(dtype),
       .batch = gemm.out.batch,
       .op_a = op_of(gemm.b),
       .op_b = op_of(gemm.a),
@@ -101,13 +120,21 @@ lt::Problem problem_of(const Context& context, const Gemm& gemm) {
       .bias = operand_of(gemm.vector),
       .aux = operand_of(gemm.aux),
       .epilogue = gemm.epilogue,
-      .scalar_type = is_16_bit(dtype) ? CUDA_R_32F : at::cuda::ScalarTypeToCudaDataType(dtype),
+      .scalar_type =
+          c10::elementSize(dtype) <= 2 ? CUDA_R_32F : at::cuda::ScalarTypeToCudaDataType(dtype),
       .device_scalars = gemm.device_alpha != nullptr ? 1 : 0,
       .reduction_mask = invariant ? int64_t{CUBLASLT_REDUCTION_SCHEME_NONE} : reduction_mask(dtype),
       .workspace_limit = (context.queue().compute_capability >= 90 ? 32 : 4) << 20,
       .tokens = gemm.tokens == Tokens::kRows ? lt::Tokens::kN : lt::Tokens::kK,
       .batch_invariant = invariant ? 1 : 0,
       .measured_gpu = context.is_measured() ? 1 : 0,
+      .multiprocessors = context.queue().multiprocessors,
+      .a_scale = scale_field(gemm.b_scale),
+      .b_scale = scale_field(gemm.a_scale),
+      .d_scale = gemm.out_multiplier.defined() ? 1 : 0,
+      .d_out_scale = scale_field(gemm.out_block_scale),
+      .fast_accum = gemm.fast_accum ? 1 : 0,
+      .amax = gemm.amax.defined() ? 1 : 0,
   };
   problem.bias.ld = 0;  // a vector has none
   if (gemm.epilogue == lt::Epilogue::kBgradA) problem.epilogue = lt::Epilogue::kBgradB;
@@ -123,6 +150,7 @@ void launch(const Context& context, const lt::Plan& plan, const Gemm& gemm, cons
       context.scratch(workspace == nullptr ? plan.algorithm().workspace_bytes : 0);
   const HostScalar alpha(gemm.alpha, plan.problem().scalar_type);
   const HostScalar beta(gemm.c ? gemm.beta : 0, plan.problem().scalar_type);
+  if (gemm.amax.defined()) gemm.amax.zero_();  // kernels raise it with an atomic maximum
   const bool on_device = gemm.device_alpha != nullptr;
   plan.launch({.alpha = on_device ? gemm.device_alpha : alpha.data(),
                .beta = on_device ? gemm.device_beta : beta.data(),
@@ -132,7 +160,12 @@ void launch(const Context& context, const lt::Plan& plan, const Gemm& gemm, cons
                .d = gemm.out.data(),
                .bias = gemm.vector.data(),
                .aux = gemm.aux.data(),
-               .workspace = workspace == nullptr ? own_workspace.get() : workspace},
+               .workspace = workspace == nullptr ? own_workspace.get() : workspace,
+               .a_scale = address_of(gemm.b_scale.values),
+               .b_scale = address_of(gemm.a_scale.values),
+               .d_scale = address_of(gemm.out_multiplier),
+               .d_out_scale = address_of(gemm.out_block_scale.values),
+               .amax = address_of(gemm.amax)},
               context.queue().stream);
   record(plan, gemm, label);
 }

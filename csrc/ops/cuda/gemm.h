@@ -4,6 +4,7 @@
 
 #include <c10/util/complex.h>
 
+#include "kernels/fp8_types.h"
 #include "lt/plan.h"
 #include "ops/cuda/matrix.h"
 
@@ -11,6 +12,11 @@ namespace ltmatmul::ops {
 
 // Which of M and K counts tokens, and so changes from call to call.
 enum class Tokens : uint8_t { kRows, kInner };
+
+struct Scale {
+  Tensor values;
+  kernels::Grain grain = kernels::Grain::kNone;
+};
 
 // out = epilogue(alpha * a @ b + beta * c + bias). All but a and b are row-major.
 struct Gemm {
@@ -23,6 +29,13 @@ struct Gemm {
   const void* device_alpha = nullptr;  // these two replace the host's
   const void* device_beta = nullptr;
   Tokens tokens = Tokens::kRows;
+
+  // For FP8 operands.
+  Scale a_scale, b_scale;
+  bool fast_accum = false;
+  Tensor out_multiplier;  // the reciprocal of an FP8 output's scale
+  Scale out_block_scale;  // written
+  Tensor amax;
 
   [[nodiscard]] int64_t m() const { return a.rows; }
   [[nodiscard]] int64_t k() const { return a.columns; }

@@ -6,6 +6,7 @@
 #include "ops/composed.h"
 #include "ops/cuda/product.h"
 #include "ops/cuda/rules.h"
+#include "ops/fp8/steps.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -18,11 +19,11 @@ lt::Vector vector_of(const Gemm& gemm) {
 }
 
 // Both routes take the layer as one GEMM with the residual for c and what is kept for aux.
-bool run_fused(const Context& context, Gemm& layer, Activation activation) {
+bool run_fused(const Context& context, Gemm& layer, Activation activation, const char* op) {
   layer.epilogue =
       lt::epilogue_of(function_of(activation).value_or(lt::Function::kIdentity),
                       layer.aux ? lt::Aux::kWritten : lt::Aux::kUnused, vector_of(layer));
-  if (!try_multiply(context, layer, {"forward", Route::kFused})) return false;
+  if (!try_multiply(context, layer, {op, Route::kFused})) return false;
   if (lt::info(layer.epilogue).has_mask()) {
     // The library sets the bit at exactly zero too, where PyTorch's ReLU has no slope.
     lt::require(kernels::activate({.extent = layer.out.extent(),
@@ -35,14 +36,22 @@ bool run_fused(const Context& context, Gemm& layer, Activation activation) {
   return true;
 }
 
-void run_unfused(const Context& context, const Gemm& layer, Activation activation, Keep keep) {
-  const Label label{"forward", Route::kUnfused};
+void run_unfused(const Context& context, const Gemm& layer, Activation activation, Keep keep,
+                 const char* op) {
+  const Label label{op, Route::kUnfused};
   const Matrix& pre = keep == Keep::kPreActivation ? layer.aux : layer.out;
+  Gemm gemm = layer;
+  gemm.out = pre;
+  gemm.aux = gemm.c = {};
+  gemm.epilogue = lt::Epilogue::kBias;
   // The bias costs the GEMM nothing, and there it is added before the one rounding.
-  const bool biased =
-      layer.vector && context.policy().forward != Route::kUnfused &&
-      try_multiply(context, {layer.a, layer.b, pre, lt::Epilogue::kBias, layer.vector}, label);
-  if (!biased) multiply(context, {layer.a, layer.b, pre}, label);
+  const bool biased = layer.vector && context.policy().forward != Route::kUnfused &&
+                      try_multiply(context, gemm, label);
+  if (!biased) {
+    gemm.vector = {};
+    gemm.epilogue = lt::Epilogue::kNone;
+    multiply(context, gemm, label);
+  }
 
   void* const bias = biased ? nullptr : layer.vector.data();
   const bool rewrites_pre = bias != nullptr && keep == Keep::kPreActivation;
@@ -59,19 +68,25 @@ void run_unfused(const Context& context, const Gemm& layer, Activation activatio
       "the activation kernel");
 }
 
-TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                   Activation activation, const Tensor& residual, Keep keep) {
-  check_linear(input, weight, bias, residual);
-  const Context context(input.device());
-  const ScalarType dtype = input.scalar_type();
-  at::DimVector sizes(input.sizes());
-  sizes.back() = weight.size(0);
+// What follows the product.
+struct Tail {
+  at::DimVector sizes;
+  ScalarType dtype;
+  const Tensor &bias, &residual;
+  Activation activation;
+  Keep keep;
+  const char* op = "forward";
+};
 
-  Gemm layer{
-      .a = matrix_of(input, context.policy().batch_invariant ? Order::kRowMajor : Order::kAny),
-      .b = matrix_of(weight).t(),
-      .out = matrix_of(context.empty(sizes, dtype)),
-      .vector = matrix_of(bias, Order::kRowMajor)};
+// `layer` has its factors. Returns the output and what is kept.
+TensorPair run_layer(const Context& context, Gemm& layer, Tail tail) {
+  at::DimVector& sizes = tail.sizes;
+  const ScalarType dtype = tail.dtype;
+  const Tensor& residual = tail.residual;
+  const Activation activation = tail.activation;
+  const Keep keep = tail.keep;
+  layer.out = matrix_of(context.empty(sizes, dtype));
+  layer.vector = matrix_of(tail.bias, Order::kRowMajor);
   if (residual.defined()) {
     layer.c =
         matrix_of(residual.sizes() == sizes ? residual : residual.expand(sizes), Order::kRowMajor);
@@ -81,20 +96,20 @@ TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias
     layer.aux = matrix_of(context.empty(sizes, keep == Keep::kMask ? at::kByte : dtype));
   }
   if (activation == Activation::kNone && !layer.vector && !layer.c) {
-    multiply(context, layer, {"forward"});
+    multiply(context, layer, {tail.op});
     return {std::move(layer.out.owner), {}};
   }
 
   // Nothing beats the GEMM at adding bias and residual, so the commonest call skips the choice.
   if (activation == Activation::kNone && context.policy().forward != Route::kUnfused &&
-      run_fused(context, layer, activation)) {
+      run_fused(context, layer, activation, tail.op)) {
     return {std::move(layer.out.owner), {}};
   }
 
   const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
     if (route == Route::kUnfused) {
-      run_unfused(context, layer, activation, keep);
-    } else if (!run_fused(context, layer, activation)) {
+      run_unfused(context, layer, activation, keep, tail.op);
+    } else if (!run_fused(context, layer, activation, tail.op)) {
       return std::nullopt;
     }
     return Results{layer.out.owner, layer.aux.owner};
@@ -105,10 +120,40 @@ TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias
           ? Routes{Route::kUnfused}
           : forward_routes(context, layer, activation, runs_aligned(context, layer));
   const Step step =
-      step_of(context, StepKind::kForward, {layer.m(), layer.k(), layer.n()}, dtype, activation,
-              {bias.defined(), residual.defined(), keep != Keep::kNothing});
+      step_of(context, StepKind::kForward, {layer.m(), layer.k(), layer.n()}, layer.a.dtype(),
+              activation, {tail.bias.defined(), residual.defined(), keep != Keep::kNothing});
   run_step(context, step, routes, context.policy().forward, run);
   return {std::move(layer.out.owner), std::move(layer.aux.owner)};
+}
+
+Order order_of_input(const Context& context) {
+  return context.policy().batch_invariant ? Order::kRowMajor : Order::kAny;
+}
+
+TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                   Activation activation, const Tensor& residual, Keep keep) {
+  check_linear(input, weight, bias, residual);
+  const Context context(input.device());
+  Tail tail{at::DimVector(input.sizes()), input.scalar_type(), bias, residual, activation, keep};
+  tail.sizes.back() = weight.size(0);
+  Gemm layer{.a = matrix_of(input, order_of_input(context)), .b = matrix_of(weight).t()};
+  return run_layer(context, layer, std::move(tail));
+}
+
+TensorPair forward_fp8(const Fp8Gemm& args) {
+  constexpr std::array kOps{"forward", "grad_input", "grad_weight"};
+  const Context context(args.a.data.device(), backward_policy(args.policy));
+  Gemm layer{.a = matrix_of(args.a.data),
+             .b = matrix_of(args.b.data).t(),
+             .tokens = args.role == Role::kGradWeight ? Tokens::kInner : Tokens::kRows,
+             .a_scale = {args.a.scale, grain_of(args.a)},
+             .b_scale = {args.b.scale, grain_of(args.b)},
+             .fast_accum = args.fast_accum};
+  return run_layer(
+      context, layer,
+      {at::DimVector(C10_AS_INTARRAYREF_SLOW(args.sizes)), args.dtype, args.bias, args.residual,
+       args.activation, args.keep_pre ? Keep::kPreActivation : Keep::kNothing,
+       kOps.at(static_cast<size_t>(args.role))});
 }
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
@@ -134,6 +179,7 @@ TensorPair linear_forward(const Tensor& input, const Tensor& weight, const Maybe
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("lt_linear", linear);
   m.impl("_linear_forward", linear_forward);
+  m.impl("_gemm_fp8", gemm_fp8_op<forward_fp8>);
 }
 
 }  // namespace ltmatmul::ops

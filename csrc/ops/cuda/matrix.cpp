@@ -109,7 +109,8 @@ std::optional<Matrix> view_batch(const Tensor& tensor, at::IntArrayRef batch_siz
   if (!tensor.defined()) return Matrix();
   std::vector<int64_t> strides(batch_sizes.size(), 0);
   for (int64_t i = 3; i <= tensor.dim(); ++i) {
-    if (tensor.size(-i) != 1) strides[strides.size() + 2 - i] = tensor.stride(-i);
+    if (tensor.size(-i) != 1 && tensor.numel() > 0)
+      strides[strides.size() + 2 - i] = tensor.stride(-i);
   }
   const auto batch = merge(batch_sizes, strides);
   auto matrix = lay_out(tensor, dimension(tensor, -2), dimension(tensor, -1), order);

@@ -42,9 +42,8 @@ bool same_layout(const Tensor& a, const Tensor& b) {
 
 std::string describe_layout(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
-  return c10::str(tensor.is_conj() ? "conjugated " : "",
-                  c10::getDtypeNames(tensor.scalar_type()).first, " ", tensor.sizes(),
-                  " with strides ", tensor.strides(), " and ", alignment_of(tensor),
+  return c10::str(tensor.is_conj() ? "conjugated " : "", name_of(tensor.scalar_type()), " ",
+                  tensor.sizes(), " with strides ", tensor.strides(), " and ", alignment_of(tensor),
                   "-byte alignment");
 }
 
@@ -93,8 +92,8 @@ PlanLayouts::PlanLayouts(const PlanTensors& examples, const lt::EpilogueInfo& ep
     const Tensor dense(at::detail::empty_meta(C10_AS_INTARRAYREF_SLOW(wanted), dtype));
     if (!layout.defined()) layout = dense;
     TORCH_CHECK(layout.sizes() == dense.sizes() && layout.scalar_type() == dtype,
-                kPlanOperandNames[output], " must be ", c10::getDtypeNames(dtype).first, " ",
-                dense.sizes(), ", but got ", describe(examples[output]));
+                kPlanOperandNames[output], " must be ", name_of(dtype), " ", dense.sizes(),
+                ", but got ", describe(examples[output]));
     at::assert_no_internal_overlap(layout);
   };
   settle(kOut, sizes.out, dtypes.out, examples[kA].scalar_type());
@@ -106,8 +105,8 @@ PlanLayouts::PlanLayouts(const PlanTensors& examples, const lt::EpilogueInfo& ep
   for (const auto& [operand, dtype] :
        {std::pair{kBias, dtypes.sums}, std::pair{kAux, dtypes.aux}}) {
     TORCH_CHECK(!dtype || !layouts_[operand].defined() || layouts_[operand].scalar_type() == *dtype,
-                kPlanOperandNames[operand], "_dtype is ", c10::getDtypeNames(*dtype).first,
-                ", but ", kPlanOperandNames[operand], " is ", describe_layout(layouts_[operand]));
+                kPlanOperandNames[operand], "_dtype is ", name_of(*dtype), ", but ",
+                kPlanOperandNames[operand], " is ", describe_layout(layouts_[operand]));
   }
   check_dtypes(layouts_);
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "lt/error.h"
+#include "ops/cuda/fp8_product.h"
 #include "ops/cuda/rules.h"
 #include "ops/cuda/steps.h"
 
@@ -25,13 +26,18 @@ struct Slot {
 using Slots = std::array<Slot, 6>;
 
 // Only sizes that run along some operand's lines need padding, unless `everything` is asked for.
-Slots padded_slots(const Gemm& gemm, bool everything) {
-  const lt::EpilogueInfo& epilogue = lt::info(gemm.epilogue);
+PaddedSizes padded_sizes(const Gemm& gemm, bool everything) {
+  const bool m_along_lines =
+      gemm.a.column_major || lt::info(gemm.epilogue).vector == lt::Vector::kSumOfA;
   const bool k_along_lines = !gemm.a.column_major || gemm.b.column_major;
+  return {everything || m_along_lines ? round_up(gemm.m()) : gemm.m(),
+          everything || k_along_lines ? round_up(gemm.k()) : gemm.k(), round_up(gemm.n())};
+}
+
+Slots slots_of(const Gemm& gemm, PaddedSizes sizes) {
+  const auto [m, k, n] = sizes;
+  const lt::EpilogueInfo& epilogue = lt::info(gemm.epilogue);
   const bool sums_a = epilogue.vector == lt::Vector::kSumOfA;
-  const int64_t m = everything || gemm.a.column_major || sums_a ? round_up(gemm.m()) : gemm.m();
-  const int64_t k = everything || k_along_lines ? round_up(gemm.k()) : gemm.k();
-  const int64_t n = round_up(gemm.n());
   return {{{&Gemm::a, m, k, false},
            {&Gemm::b, k, n, false},
            {&Gemm::c, m, n, false},
@@ -46,16 +52,21 @@ int64_t alignment_of(const Gemm& gemm) {
                    gemm.aux.alignment()});
 }
 
-bool has_ragged_aux(const Gemm& gemm) { return gemm.aux && gemm.aux.ld % kMultiple != 0; }
+// Kernels read aux and each batch's bias in whole vectors, whatever the heuristic was told.
+bool has_ragged_extras(const Gemm& gemm) {
+  return (gemm.aux && gemm.aux.ld % kMultiple != 0) ||
+         (gemm.vector && gemm.vector.batch_stride * gemm.vector.owner.element_size() % 16 != 0);
+}
 
 // Under batch invariance, a row must meet the same layout wherever it lies in memory.
 bool must_pad(const Context& context, const Gemm& gemm) {
-  return has_ragged_aux(gemm) || (context.policy().batch_invariant && gemm.tokens == Tokens::kRows);
+  return has_ragged_extras(gemm) ||
+         (context.policy().batch_invariant && gemm.tokens == Tokens::kRows);
 }
 
 bool padding_is_faster(const Context& context, const Gemm& gemm) {
   PaddingCost cost{.alignment = alignment_of(gemm)};
-  for (const Slot& slot : padded_slots(gemm, false)) {
+  for (const Slot& slot : slots_of(gemm, padded_sizes(gemm, false))) {
     const Matrix& matrix = gemm.*slot.operand;
     if (!needs_copy(matrix, slot.rows, slot.columns)) continue;
     const int64_t stored = matrix.batch_stride == 0 ? 1 : matrix.batch;
@@ -66,28 +77,11 @@ bool padding_is_faster(const Context& context, const Gemm& gemm) {
   return padding_pays(context, gemm, cost);
 }
 
-bool run_padded(const Context& context, const Gemm& gemm, Label label, bool everything) {
-  const Slots slots = padded_slots(gemm, everything);
-  Gemm padded = gemm;
-  for (const auto& [operand, rows, columns, written] : slots) {
-    const Matrix& matrix = gemm.*operand;
-    padded.*operand = written && needs_copy(matrix, rows, columns)
-                          ? empty_like(context, matrix, rows, columns)
-                          : resized(context, matrix, rows, columns);
-  }
-  label.unpadded = &gemm;
-  if (!run_gemm(context, padded, label)) return false;
-  for (const Slot& slot : slots) {
-    const Matrix& result = padded.*slot.operand;
-    if (slot.written && !result.owner.is_same((gemm.*slot.operand).owner)) {
-      copy_into(context, gemm.*slot.operand, result);
-    }
-  }
-  return true;
+bool run_padded(const Context& context, const Gemm& gemm, const Label& label, bool everything) {
+  return run_resized(context, gemm, padded_sizes(gemm, everything), label);
 }
 
 bool run_unpadded(const Context& context, const Gemm& gemm, const Label& label) {
-  // Kernels read the bias in whole vectors whatever the heuristic was told.
   if (reinterpret_cast<uintptr_t>(gemm.vector.data()) % 16 == 0) {
     return run_gemm(context, gemm, label);
   }
@@ -100,8 +94,9 @@ bool run_unaligned(const Context& context, const Gemm& gemm, const Label& label)
   if (must_pad(context, gemm)) return run_padded(context, gemm, label, false);
   Routes routes{Route::kUnpadded, Route::kPadded};
   if (padding_is_faster(context, gemm)) std::swap(routes[0], routes[1]);
-  const Step step = step_of(context, StepKind::kPadding, {gemm.m(), gemm.k(), gemm.n()},
-                            gemm.a.dtype(), Activation::kNone,
+  std::array sizes{gemm.m(), gemm.k(), gemm.n()};
+  if (gemm.tokens == Tokens::kInner) std::swap(sizes[0], sizes[1]);  // a step's first counts tokens
+  const Step step = step_of(context, StepKind::kPadding, sizes, gemm.a.dtype(), Activation::kNone,
                             {gemm.a.column_major, gemm.b.column_major, gemm.out.batch > 1,
                              gemm.a.zeros + gemm.b.zeros > 0});
   const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
@@ -123,11 +118,32 @@ Tensor pad(const Tensor& tensor, int64_t rows, int64_t columns) {
 
 }  // namespace
 
+bool run_resized(const Context& context, const Gemm& gemm, PaddedSizes sizes, Label label) {
+  const Slots slots = slots_of(gemm, sizes);
+  Gemm padded = gemm;
+  for (const auto& [operand, rows, columns, written] : slots) {
+    const Matrix& matrix = gemm.*operand;
+    const bool copies = needs_copy(matrix, rows, columns);
+    if (copies || (matrix && matrix.zeros > 0)) label.unpadded = &gemm;
+    padded.*operand = written && copies ? empty_like(context, matrix, rows, columns)
+                                        : resized(context, matrix, rows, columns);
+  }
+  if (!run_gemm(context, padded, label)) return false;
+  for (const Slot& slot : slots) {
+    const Matrix& result = padded.*slot.operand;
+    if (slot.written && !result.owner.is_same((gemm.*slot.operand).owner)) {
+      copy_into(context, gemm.*slot.operand, result);
+    }
+  }
+  return true;
+}
+
 bool try_multiply(const Context& context, const Gemm& gemm, const Label& label) {
   if (gemm.out.owner.numel() == 0) return !lt::info(gemm.epilogue).writes_sum();
+  if (gemm.a_scale.values.defined()) return try_multiply_fp8(context, gemm, label);
   // With K padded by zeros, an empty product needs no case of its own.
   if (gemm.k() == 0) return run_padded(context, gemm, label, true);
-  const bool aligned = alignment_of(gemm) == 16 && !has_ragged_aux(gemm);
+  const bool aligned = alignment_of(gemm) == 16 && !has_ragged_extras(gemm);
   if (aligned ? run_unpadded(context, gemm, label) : run_unaligned(context, gemm, label))
     return true;
   // Some epilogues, and some versions of the library, refuse a size of 1.
@@ -147,7 +163,7 @@ bool would_pad(const Context& context, const Gemm& gemm) {
 }
 
 bool runs_aligned(const Context& context, const Gemm& gemm) {
-  return alignment_of(gemm) == 16 || would_pad(context, gemm);
+  return gemm.a_scale.values.defined() || alignment_of(gemm) == 16 || would_pad(context, gemm);
 }
 
 Matrix with_padding(const Context& context, const Matrix& matrix) {

@@ -12,6 +12,13 @@ bool try_multiply(const Context& context, const Gemm& gemm, const Label& label);
 // For a GEMM that has no other route left.
 void multiply(const Context& context, const Gemm& gemm, const Label& label);
 
+struct PaddedSizes {
+  int64_t m, k, n;
+};
+
+// Runs the GEMM at these sizes, with copies of the operands that do not have them.
+bool run_resized(const Context& context, const Gemm& gemm, PaddedSizes sizes, Label label);
+
 // Whether the GEMM is unaligned and, untuned, would be padded.
 bool would_pad(const Context& context, const Gemm& gemm);
 

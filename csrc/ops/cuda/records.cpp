@@ -30,10 +30,16 @@ void record(const lt::Plan& plan, const Gemm& gemm, const Label& label) {
   // The bias gradient's route is named for the library's B, which is the caller's a.
   const lt::Epilogue epilogue =
       label.route == Route::kBgradB ? plan.problem().epilogue : gemm.epilogue;
-  std::string line = c10::str(label.op, '\t', asked.m(), '\t', asked.k(), '\t', asked.n(), '\t',
-                              c10::getDtypeNames(gemm.a.dtype()).first, '\t', name_of(label.route),
-                              padded ? "+padded" : "", '\t', lt::info(epilogue).name, '\t',
-                              lt::to_string(plan.algorithm().config));
+  record({label.op, asked.m(), asked.k(), asked.n(), gemm.a.dtype(),
+          c10::str(name_of(label.route), padded ? "+padded" : ""), epilogue,
+          lt::to_string(plan.algorithm().config)});
+}
+
+void record(const Record& entry) {
+  if (!recording.load(std::memory_order_relaxed)) return;
+  std::string line =
+      c10::str(entry.op, '\t', entry.m, '\t', entry.k, '\t', entry.n, '\t', name_of(entry.dtype),
+               '\t', entry.route, '\t', lt::info(entry.epilogue).name, '\t', entry.algorithm);
   const std::lock_guard lock(mutex);
   if (recording) records.push_back(std::move(line));
 }

@@ -5,7 +5,17 @@
 
 namespace ltmatmul::ops {
 
-// Does nothing unless an `explain` is running.
+struct Record {
+  const char* op = "";
+  int64_t m = 0, k = 0, n = 0;
+  ScalarType dtype = at::kFloat;
+  std::string route;
+  lt::Epilogue epilogue = lt::Epilogue::kNone;
+  std::string algorithm = "ours";
+};
+
+// Both do nothing unless an `explain` is running.
+void record(const Record& entry);
 void record(const lt::Plan& plan, const Gemm& gemm, const Label& label);
 
 }  // namespace ltmatmul::ops

@@ -31,12 +31,12 @@ constexpr int64_t kMostElementsForBgradB = int64_t{1} << 23;
 
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
 bool is_accurate_when_fused(Activation activation, ScalarType dtype) {
-  return activation != Activation::kGeluTanh || is_16_bit(dtype) || uses_tf32(dtype);
+  return activation != Activation::kGeluTanh || c10::elementSize(dtype) <= 2 || uses_tf32(dtype);
 }
 
-// The fast kernels with activation epilogues exist only for aligned 16-bit operands.
+// The fast kernels with activation epilogues exist only for aligned 16-bit and FP8 operands.
 bool fuses_fast(const Context& context, const Gemm& gemm, bool aligned) {
-  return context.is_measured() && is_16_bit(gemm.a.dtype()) && aligned;
+  return context.is_measured() && c10::elementSize(gemm.a.dtype()) <= 2 && aligned;
 }
 
 }  // namespace

@@ -42,7 +42,7 @@ std::optional<Route> tuned_route(const Context& context, Step step, const Routes
 }
 
 bool move_to_front(Routes& routes, std::optional<Route> route) {
-  auto* const found = std::find(routes.begin(), routes.end(), route);
+  auto* const found = std::ranges::find(routes, route);
   if (found != routes.end()) std::rotate(routes.begin(), found, found + 1);
   return found != routes.end();
 }

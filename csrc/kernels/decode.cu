@@ -1,0 +1,191 @@
+// A GEMM for a few tokens against FP8 weights, bound by reading each weight once.
+//
+// Weights are the 16-row operand of the tensor cores' m16n8k16 product and tokens the 8-column
+// one. The order of k within a product is free as long as both operands agree, so each lane feeds
+// its fragments from 16 consecutive elements, straight from global memory. A block's warps split
+// k, and their sums are added in a fixed order.
+#include <cuda_bf16.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/fp8.cuh"
+#include "kernels/launch.cuh"
+
+namespace ltmatmul::kernels {
+namespace {
+
+constexpr int kWarps = kThreads / 32;
+constexpr int kWeightRows = 32;  // a block's; fewer would make the input's L2 traffic the limit
+constexpr int kGroups = kWeightRows / 8;
+constexpr int kStep = 64;  // of k, for the four lanes that share a row
+constexpr int kSteps = 4;  // in flight together
+
+template <typename T>
+__device__ unsigned widen(unsigned two_bytes) {
+  const __half2 pair = pair_from_fp8(two_bytes, false);
+  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
+  const float2 wide = __half22float2(pair);
+  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+}
+
+// Four weights of each of two rows, times four inputs.
+template <typename T>
+__device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
+  const unsigned a[] = {widen<T>(upper), widen<T>(lower), widen<T>(upper >> 16U),
+                        widen<T>(lower >> 16U)};
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(inputs.x), "r"(inputs.y));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(inputs.x), "r"(inputs.y));
+  }
+}
+
+// Weights bypass L1, which is left to the input.
+__device__ uint4 load_weights(const uint8_t* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+struct Words {
+  unsigned at[4];
+};
+
+template <typename T, int kTokenTiles>
+class Warp {
+ public:
+  float sums[kGroups / 2][kTokenTiles][4] = {};
+
+  // Rows and tokens past the end repeat the last one, and their sums are dropped.
+  __device__ Warp(const Decode& args, int64_t first_row, int64_t first_token) : k_(args.k) {
+    const int64_t group = threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int64_t i = 0; i < kGroups; ++i) {
+      const int64_t row = min(first_row + 8 * i + group, args.extent.columns - 1);
+      weights_[i] = static_cast<const uint8_t*>(args.weight.data) + row * args.weight.ld;
+    }
+#pragma unroll
+    for (int64_t i = 0; i < kTokenTiles; ++i) {
+      const int64_t token = min(first_token + 8 * i + group, args.extent.rows - 1);
+      inputs_[i] = static_cast<const T*>(args.input.data) + token * args.input.ld;
+    }
+  }
+
+  // L2 is coherent, so this may run before the previous kernel has finished.
+  __device__ void prefetch(int64_t start) const {
+    const int64_t k = start + int64_t{threadIdx.x % 4} * kStep;
+    if (k >= k_) return;
+#pragma unroll
+    for (const uint8_t* row : weights_) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + k));
+  }
+
+  __device__ void accumulate(int64_t start) {
+    const int64_t first = start + int64_t{threadIdx.x % 4} * 16;
+    uint4 weights[kSteps][kGroups] = {};
+#pragma unroll
+    for (int64_t step = 0; step < kSteps; ++step) {
+      if (first + step * kStep >= k_) continue;
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        weights[step][i] = load_weights(weights_[i] + first + step * kStep);
+      }
+    }
+#pragma unroll
+    for (int64_t step = 0; step < kSteps; ++step) use(weights[step], first + step * kStep);
+  }
+
+ private:
+  __device__ void use(const uint4 (&vectors)[kGroups], int64_t k) {
+    Words weights[kGroups];
+    memcpy(weights, vectors, sizeof(weights));
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      const auto* source = reinterpret_cast<const uint4*>(inputs_[tile] + k);
+      const uint4 low = k < k_ ? source[0] : uint4{};
+      const uint4 high = k < k_ ? source[1] : uint4{};
+      const uint2 inputs[] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
+#pragma unroll
+      for (int i = 0; i < 4 * kGroups / 2; ++i) {
+        const int part = i / 2;
+        const int upper = i % 2 * 2;
+        multiply_add<T>(sums[i % 2][tile], weights[upper].at[part], weights[upper + 1].at[part],
+                        inputs[part]);
+      }
+    }
+  }
+
+  int64_t k_;
+  const uint8_t* weights_[kGroups];
+  const T* inputs_[kTokenTiles];
+};
+
+template <typename T, int kTokenTiles>
+__global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
+  constexpr int kTokens = 8 * kTokenTiles;
+  constexpr int64_t kWarpSpan = kSteps * kStep;
+  __shared__ float partial[kWarps][kTokens][kWeightRows + 4];
+  // Blocks that share weights run side by side, so the later ones find them in L2.
+  const auto token_blocks = static_cast<unsigned>(ceil_div(args.extent.rows, kTokens));
+  const int64_t first_token = int64_t{blockIdx.x % token_blocks} * kTokens;
+  const int64_t first_row = int64_t{blockIdx.x / token_blocks} * kWeightRows;
+  const unsigned warp_index = threadIdx.x / 32;
+
+  Warp<T, kTokenTiles> warp(args, first_row, first_token);
+  warp.prefetch(warp_index * kWarpSpan);
+  await_previous_kernel();
+  for (int64_t k = warp_index * kWarpSpan; k < args.k; k += kWarps * kWarpSpan) {
+    warp.prefetch(k + kWarps * kWarpSpan);
+    warp.accumulate(k);
+  }
+
+  const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 8 * kTokenTiles; ++i) {
+    const int tile = i / 8;
+    const int half = i / 4 % 2;
+    partial[warp_index][8 * tile + lane % 4 * 2 + i % 2][16 * half + i / 2 % 2 * 8 + lane / 4] =
+        warp.sums[half][tile][i % 4];
+  }
+  __syncthreads();
+
+  const int64_t row = first_row + lane;
+  if (row >= args.extent.columns) return;
+  const float scale = scale_at(args.scales, row, 0);
+  const float bias = args.bias == nullptr ? 0 : static_cast<float>(static_cast<T*>(args.bias)[row]);
+  for (unsigned i = warp_index; i < kTokens && first_token + i < args.extent.rows; i += kWarps) {
+    float sum = 0;
+#pragma unroll
+    for (const auto& of_warp : partial) sum += of_warp[i][lane];
+    static_cast<T*>(args.out.data)[(first_token + i) * args.out.ld + row] =
+        static_cast<T>(sum * scale + bias);
+  }
+}
+
+template <typename T>
+cudaError_t run(const Decode& args, const Queue& queue) {
+  const bool few = args.extent.rows <= 8;
+  const int64_t blocks =
+      ceil_div(args.extent.columns, kWeightRows) * ceil_div(args.extent.rows, few ? 8 : 16);
+  return launch(few ? decode_kernel<T, 1> : decode_kernel<T, 2>, blocks, dim3(kThreads), queue,
+                args);
+}
+
+}  // namespace
+
+cudaError_t decode(const Decode& args, const Queue& queue) {
+  if (args.extent.dtype == Dtype::kHalf) return run<__half>(args, queue);
+  if (args.extent.dtype == Dtype::kBFloat16) return run<__nv_bfloat16>(args, queue);
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace ltmatmul::kernels

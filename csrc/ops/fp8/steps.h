@@ -1,0 +1,57 @@
+// The GEMM and the dequantisation that FP8 layers are made of, as calls through the dispatcher.
+#pragma once
+
+#include "ops/fp8/scales.h"
+
+namespace ltmatmul::ops {
+
+// How `explain` names a GEMM, and which of its sizes counts tokens.
+enum class Role : uint8_t { kForward, kGradInput, kGradWeight };
+
+// activation(a @ b.T + bias) + residual, in the shape `sizes`. Either operand's rows may be longer
+// than the other's by zeros.
+struct Fp8Gemm {
+  Quantized a, b;
+  at::SymDimVector sizes;
+  ScalarType dtype = at::kBFloat16;
+  Role role = Role::kForward;
+  bool fast_accum = false;
+  int64_t policy = 0;
+  Tensor bias, residual;
+  Activation activation = Activation::kNone;
+  bool keep_pre = false;
+};
+
+// The output, and the pre-activation if it is to be kept.
+TensorPair gemm_fp8(const Fp8Gemm& gemm);
+
+// The op's own signature around a kernel that takes the struct.
+template <TensorPair kKernel(const Fp8Gemm&)>
+TensorPair gemm_fp8_op(const Tensor& a, const Tensor& a_scale, const Tensor& b,
+                       const Tensor& b_scale, c10::SymIntArrayRef sizes, ScalarType dtype,
+                       int64_t role, bool fast_accum, int64_t policy, const MaybeTensor& bias,
+                       const MaybeTensor& residual, int64_t activation, bool keep_pre) {
+  return kKernel({{a, a_scale},
+                  {b, b_scale},
+                  at::SymDimVector(sizes),
+                  dtype,
+                  static_cast<Role>(role),
+                  fast_accum,
+                  policy,
+                  or_undefined(bias),
+                  or_undefined(residual),
+                  static_cast<Activation>(activation),
+                  keep_pre});
+}
+
+// A contiguous matrix. The scale must have passed checked_scale.
+Tensor dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype);
+
+// input @ dequantize(weight).T + bias, with the input left as it is.
+Tensor weight_only_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
+                          const MaybeTensor& bias);
+
+// Whether a kernel of ours reads this FP8 weight directly, and does not dequantise it first.
+bool can_decode(const Tensor& input, const Quantized& weight, int64_t most_rows);
+
+}  // namespace ltmatmul::ops
