@@ -24,7 +24,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write the results here")
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, no torch.compile")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, no compiled peers")
     arguments = parser.parse_args(argv)
     for name in arguments.suites:
         if name not in SUITES:

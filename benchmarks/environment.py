@@ -7,6 +7,8 @@ import torch
 
 import torch_ltmatmul as lt
 
+from . import torchao_peer
+
 
 def _driver_version() -> str:
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
@@ -25,4 +27,5 @@ def describe_environment() -> dict[str, str]:
         "PyTorch": str(torch.__version__),
         "Python": platform.python_version(),
         "torch_ltmatmul": lt.__version__,
+        "torchao": torchao_peer.installed_version() or "not installed",
     }

@@ -4,7 +4,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from .timer import Timing
@@ -24,7 +24,7 @@ def _recording_failure(label: str, failures: list[str]) -> Iterator[None]:
 def _format(column: str, value: str | float) -> str:
     if isinstance(value, str | int):
         return str(value)
-    if column.startswith("vs "):
+    if "vs" in column.split():
         return f"{value:.3f}" if value >= 0.9995 else f"**{value:.3f}**"
     return f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
 
@@ -58,6 +58,12 @@ class Row:
             if name != subject:
                 self.cells[f"vs {name}"] = other / own
 
+    def compare_with_first(self, timing: Timing) -> None:
+        """Adds the times, and every other variant's speed-up over the first."""
+        self.add_times(timing)
+        (first, baseline), *others = timing.microseconds.items()
+        self.cells.update({f"{name} vs {first}": baseline / us for name, us in others})
+
 
 @dataclass
 class Table:
@@ -65,11 +71,15 @@ class Table:
     rows: list[Row] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
+    def attempt(self, label: str) -> AbstractContextManager[None]:
+        """If the block raises, the traceback is printed and the suite goes on."""
+        return _recording_failure(f"{self.title}: {label}", self.failures)
+
     @contextmanager
     def case(self, label: str) -> Iterator[Row]:
-        """A new row. If the block raises, the traceback is printed and the suite goes on."""
+        """An attempt at a new row."""
         self.rows.append(Row({"case": label}))
-        with _recording_failure(f"{self.title}: {label}", self.failures):
+        with self.attempt(label):
             yield self.rows[-1]
 
     def column(self, name: str) -> list[float | None]:
@@ -110,6 +120,7 @@ class Report:
     tables: list[Table] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -122,6 +133,9 @@ class Report:
     def table(self, title: str) -> Table:
         self.tables.append(Table(title))
         return self.tables[-1]
+
+    def skip(self, what: str, why: str) -> None:
+        self.skipped.append(f"SKIPPED: {what}, because {why}.")
 
     def at_least(
         self, goal: float, what: str, values: Sequence[float | None], reduction: Reduction = min
@@ -139,7 +153,7 @@ class Report:
         return [label for table in self.tables for label in table.failures] + self.errors
 
     def markdown(self) -> str:
-        parts = [f"## {self.suite} ({self.seconds:.1f} s)"]
+        parts = [f"## {self.suite} ({self.seconds:.1f} s)", *self.skipped]
         for table in self.tables:
             parts += [f"### {table.title}", _markdown_table([row.cells for row in table.rows])]
         if self.targets:
@@ -148,11 +162,12 @@ class Report:
 
 
 def summary(reports: Sequence[Report]) -> str:
-    """Every target, duration and failure of a run."""
+    """Every target, duration, omission and failure of a run."""
     parts = ["## Summary"]
     if rows := [{"suite": r.suite, **target.cells()} for r in reports for target in r.targets]:
         parts.append(_markdown_table(rows))
     durations = ", ".join(f"{report.suite} {report.seconds:.1f}" for report in reports)
     parts.append(f"Seconds: {durations}; {sum(report.seconds for report in reports):.1f} in all.")
+    parts += [line for report in reports for line in report.skipped]
     parts += [f"FAILED: {label}" for report in reports for label in report.failures()]
     return "\n\n".join(parts)

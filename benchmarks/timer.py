@@ -29,7 +29,8 @@ Clock = Callable[[Sequence[Turn]], list[float]]
 _CONTROL = "control"
 _TOLERANCE = 0.01
 _GPU_TURN_US = 1_000  # the gap between two replays is a few microseconds
-_WALL_TURN_US = 5_000
+_WALL_TURN_US = 25_000  # filling and draining the queue, once a turn, must be lost in it
+_WALL_PATIENCE = 12  # the host's noise comes in bursts that outlast several turns
 _L2_MULTIPLE = 3  # L2 does not evict in strict order, so just exceeding it would leave hits
 _MAX_OPERAND_SETS = 512
 
@@ -98,6 +99,7 @@ def _warm_up(variant: Variant, operands: Operands) -> list[dict[str, str]]:
 class Timer:
     def __init__(self, quick: bool, device: str = "cuda") -> None:
         self.quick = quick
+        self.device = torch.device(device)
         self._rounds = 4 if quick else 12
         self._extra_seconds = 0.04 if quick else 0.25
         self._order = random.Random(0)
@@ -116,18 +118,21 @@ class Timer:
             yield
 
     def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        generator = self._generator
-        return torch.randn(shape, dtype=dtype, device=generator.device, generator=generator)
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def copies_past_l2(self, nbytes: int) -> int:
+        """How many copies of this size it takes for each to leave L2 before it is used again."""
+        l2_bytes: int = cuda.get_device_properties().L2_cache_size
+        return min(math.ceil(_L2_MULTIPLE * l2_bytes / nbytes), _MAX_OPERAND_SETS)
 
     def rotation(self, make: Callable[[], Operands]) -> list[Operands]:
-        """Enough operand sets that each has left L2 before it is used again."""
+        """Operand sets that together overflow L2."""
         first = make()
-        l2_bytes = cuda.get_device_properties().L2_cache_size
-        count = math.ceil(_L2_MULTIPLE * l2_bytes / sum(tensor.nbytes for tensor in first))
-        return [first, *(make() for _ in range(min(count, _MAX_OPERAND_SETS) - 1))]
+        count = self.copies_past_l2(sum(tensor.nbytes for tensor in first))
+        return [first, *(make() for _ in range(count - 1))]
 
     def gpu_time(
-        self, variants: Mapping[str, Variant], rotation: list[Operands], patience: float = 1
+        self, variants: Mapping[str, Variant], rotation: Sequence[Operands], patience: float = 1
     ) -> Timing:
         """Time on the GPU alone, from graph replays. `patience` scales the time limit.
 
@@ -138,7 +143,7 @@ class Timer:
         with graph_pool() as capture:
             baseline(*rotation[0])
             (one_pass,) = _gpu_clock([capture(_turn(baseline, rotation))])
-            calls = rotation * math.ceil(_GPU_TURN_US / one_pass)
+            calls = [*rotation] * math.ceil(_GPU_TURN_US / one_pass)
             for name, variant in _with_control(variants):
                 gemms[name] = _warm_up(variant, rotation[0])
                 turns[name] = capture(_turn(variant, calls))
@@ -146,14 +151,17 @@ class Timer:
         timing.gemms = {name: gemms[name] for name in variants if gemms[name]}
         return timing
 
-    def wall_time(self, variants: Mapping[str, Variant], rotation: list[Operands]) -> Timing:
-        """Time with the host in the loop: ordinary calls, until the GPU has finished them."""
+    def wall_time(self, variants: Mapping[str, Variant], rotation: Sequence[Operands]) -> Timing:
+        """Time with the host in the loop: ordinary calls, until the GPU has finished them.
+
+        Every variant makes the same number of calls in a turn, and waits once at its end.
+        """
         for variant in variants.values():
             _warm_up(variant, rotation[0])
         one_pass = min(_host_clock([_turn(next(iter(variants.values())), rotation)] * 3))
-        calls = rotation * math.ceil(_WALL_TURN_US / one_pass)
+        calls = [*rotation] * math.ceil(_WALL_TURN_US / one_pass)
         turns = {name: _turn(variant, calls) for name, variant in _with_control(variants)}
-        return self._compare(turns, len(calls), _host_clock, patience=2)
+        return self._compare(turns, len(calls), _host_clock, _WALL_PATIENCE)
 
     def first_call_time(
         self, variants: Mapping[str, Variant], operand_sets: list[Operands]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import torch_ltmatmul as lt
 from torch_ltmatmul.activations import STOCK
@@ -35,6 +36,19 @@ MLP_SHAPES = (
     Shape(8192, 4096, 16384),
 )
 GATED_SHAPES = (Shape(8192, 2048, 5632), Shape(8192, 4096, 14336))
+FP8_SHAPES = (
+    Shape(2048, 2048, 2048),
+    Shape(8192, 1024, 4096),
+    Shape(4096, 4096, 4096),
+    Shape(8192, 4096, 14336),
+    Shape(16384, 8192, 8192),
+)
+SMALL = Shape(16, 256, 256)  # the host sets its time
+SCALINGS = ("tensor", "row", "block")
+
+
+def compile_static(layer: Layer) -> Layer:
+    return torch.compile(layer, dynamic=False, fullgraph=True)
 
 
 @dataclass(frozen=True)
@@ -93,7 +107,7 @@ class Workload:
         if timer.quick:
             return {}
         torch.compiler.reset()  # past its limit of recompilations, Dynamo would run eager code
-        return {"compiled": torch.compile(self.stock, dynamic=False, fullgraph=True)}
+        return {"compiled": compile_static(self.stock)}
 
     def measure(
         self, timer: Timer, table: Table, label: str = "", extra: Mapping[str, Layer] | None = None
@@ -114,6 +128,14 @@ def linear(shape: Shape, activation: str = "none", bias: bool = True) -> Workloa
     return Workload(shape, ((n, k), (n,)) if bias else ((n, k),), n, stock, ours)
 
 
+def fp8_linear(
+    shape: Shape, scaling: str, bias: bool = False, fast_accum: bool | None = None
+) -> Workload:
+    """Forward + backward. The stock layer stays in bf16."""
+    ours = partial(lt.linear_fp8, scaling=scaling, fast_accum=fast_accum)
+    return replace(linear(shape, bias=bias), ours=ours, backward=True)
+
+
 def mlp(shape: Shape, activation: str, recompute: bool = False) -> Workload:
     act = STOCK[activation]
 
@@ -127,12 +149,33 @@ def mlp(shape: Shape, activation: str, recompute: bool = False) -> Workload:
     return Workload(shape, ((n, k), (n,), (k, n), (k,)), k, stock, ours, backward=True)
 
 
-def swiglu(shape: Shape, recompute: bool = False) -> Workload:
+def swiglu(shape: Shape, recompute: bool = False, fp8: str | None = None) -> Workload:
     def stock(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return F.linear(F.silu(F.linear(input, gate)) * F.linear(input, up), down)
 
     def ours(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        return lt.gated_mlp(input, gate, up, down, "silu", recompute=recompute)
+        return lt.gated_mlp(input, gate, up, down, "silu", recompute=recompute, fp8=fp8)
 
     _, k, n = shape
     return Workload(shape, ((n, k), (n, k), (k, n)), k, stock, ours, backward=True)
+
+
+def adopt(kind: Callable[..., nn.Linear], weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """A module that has these tensors for its parameters."""
+    module = kind(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    module.weight = nn.Parameter(weight)
+    if bias is not None:
+        module.bias = nn.Parameter(bias)
+    return module
+
+
+def module_step(kind: Callable[..., nn.Linear], weight: Tensor, bias: Tensor) -> Variant:
+    """A module's forward, and its backward if the step is given a gradient."""
+    module = adopt(kind, weight, bias)
+    parameters = tuple(module.parameters())
+
+    def step(input: Tensor, grad: Tensor | None = None) -> object:
+        out = module(input)
+        return out if grad is None else torch.autograd.grad(out, (input, *parameters), grad)
+
+    return step

@@ -1,20 +1,24 @@
 """A small byte-level GPT whose linear layers and MLP blocks the caller chooses."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+import torch_ltmatmul as lt
 
 VOCABULARY = 256
 HEAD_WIDTH = 64
 
 
 class Layers(NamedTuple):
-    """`linear(in_features, out_features)`, and optionally a fused `mlp(width, hidden_width)`."""
+    """Each is called with two widths. Without `mlp` or `head`, `linear` builds those too."""
 
     linear: Callable[[int, int], nn.Module]
     mlp: Callable[[int, int], nn.Module] | None = None
+    head: Callable[[int, int], nn.Module] | None = None
 
     def make_mlp(self, width: int, hidden: int) -> nn.Module:
         if self.mlp is not None:
@@ -22,6 +26,16 @@ class Layers(NamedTuple):
         return nn.Sequential(
             self.linear(width, hidden), nn.GELU("tanh"), self.linear(hidden, width)
         )
+
+
+STOCK = Layers(nn.Linear)
+OURS = Layers(lt.Linear, partial(lt.MLP, activation="gelu_tanh"))
+
+
+def float8_layers(scaling: str) -> Layers:
+    """FP8 in every block. The head is left alone, because its errors go straight to the loss."""
+    mlp = partial(lt.MLP, activation="gelu_tanh", fp8=scaling)
+    return Layers(partial(lt.Float8Linear, scaling=scaling), mlp, head=nn.Linear)
 
 
 class Block(nn.Module):
@@ -49,7 +63,7 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, layers) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
-        self.head = layers.linear(width, VOCABULARY)
+        self.head = (layers.head or layers.linear)(width, VOCABULARY)
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
 

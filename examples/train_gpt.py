@@ -1,28 +1,24 @@
 """Trains one small GPT three times, with nn.Linear, lt.Linear and lt.MLP, and compares the runs.
 
-All three start from the same weights and see the same batches.
+`--fp8` adds a fourth run, with FP8 in every block. All start from the same weights and see the
+same batches.
 """
 
 import argparse
-import math
 import time
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from gpt import GPT, HEAD_WIDTH, Layers
-from torch import Tensor, nn
+from gpt import GPT, HEAD_WIDTH, OURS, STOCK, Layers, float8_layers
+from torch import Tensor
 from tqdm import tqdm
+from training import Trainer, draw_batches
 
 import torch_ltmatmul as lt
 
-RUNS = {
-    "nn.Linear": Layers(nn.Linear),
-    "lt.Linear": Layers(lt.Linear),
-    "lt.Linear + lt.MLP": Layers(lt.Linear, partial(lt.MLP, activation="gelu_tanh")),
-}
+RUNS = {"nn.Linear": STOCK, "lt.Linear": Layers(lt.Linear), "lt.Linear + lt.MLP": OURS}
 GPU_SIZES = {"steps": 200, "width": 512, "depth": 4, "context": 256, "batch": 32}
 CPU_SIZES = {"steps": 80, "width": 64, "depth": 2, "context": 64, "batch": 16}
 SIZE_HELP = {
@@ -53,6 +49,7 @@ def parse_arguments() -> tuple[argparse.Namespace, bytes]:
         parser.add_argument(f"--{name}", type=int, default=default, help=meaning)
     parser.add_argument("--learning-rate", type=float, default=1e-3 if on_gpu else 5e-3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fp8", choices=("tensor", "row", "block"), help="the FP8 run's scaling")
     parser.set_defaults(device="cuda" if on_gpu else "cpu")
     args = parser.parse_args()
 
@@ -73,61 +70,34 @@ def parse_arguments() -> tuple[argparse.Namespace, bytes]:
     return args, text
 
 
-def draw_batches(text: Tensor, count: int, args: argparse.Namespace) -> Tensor:
-    """Random windows of the text, `[count, batch, context + 1]`, as bytes on the device."""
-    windows = text.unfold(0, args.context + 1, 1)
-    generator = torch.Generator().manual_seed(args.seed)
-    starts = torch.randint(len(windows), (count, args.batch), generator=generator)
-    return windows[starts].to(args.device)
-
-
-def loss_on(model: GPT, batch: Tensor) -> Tensor:
-    with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
-        loss: Tensor = model(batch.long())
-    return loss
-
-
-@torch.no_grad()
-def evaluate(model: GPT, batches: Tensor) -> float:
-    return torch.stack([loss_on(model, batch) for batch in batches]).mean().item()
-
-
 def clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def train(name: str, batches: Tensor, held_out: Tensor, args: argparse.Namespace) -> Result:
+def train(
+    name: str, layers: Layers, batches: Tensor, held_out: Tensor, args: argparse.Namespace
+) -> Result:
     torch.manual_seed(args.seed)
     with torch.device(args.device):
-        model = GPT(args.width, args.depth, args.context, RUNS[name])
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-
-    def step(index: int) -> Tensor:
-        ramp = min(1, 10 * (index + 1) / args.steps)
-        decay = math.cos(0.5 * math.pi * index / args.steps)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * ramp * decay
-        optimizer.zero_grad()
-        loss = loss_on(model, batches[index])
-        torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return loss
+        model = GPT(args.width, args.depth, args.context, layers)
+    trainer = Trainer(model, args.learning_rate)
 
     # Loading kernels and building plans happen once, and are left out of the speed.
-    gemms = lt.explain(lambda: torch.autograd.backward(loss_on(model, batches[0])))
+    gemms = trainer.explain(batches[0])
     warm_up = min(10, args.steps // 2)
     with tqdm(range(args.steps), desc=name, unit=" steps") as bar:
         for index in bar:
             if index == warm_up:
                 start = clock(args.device)
-            loss = step(index)
+            trainer.schedule(index, args.steps)
+            loss = trainer.step(batches[index])
             if index % 25 == 24:  # reading the loss waits for the GPU
                 bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
         speed = (args.steps - warm_up) * args.batch * args.context / (clock(args.device) - start)
-    training_loss = evaluate(model, batches[:EVALUATION_BATCHES])
-    return Result(training_loss, evaluate(model, held_out), speed, len(gemms))
+    training_loss = trainer.evaluate(batches[:EVALUATION_BATCHES])
+    return Result(training_loss, trainer.evaluate(held_out), speed, len(gemms))
 
 
 def print_results(results: dict[str, Result]) -> None:
@@ -158,11 +128,13 @@ def main() -> None:
         f"{args.steps} steps of {args.batch} x {args.context} bytes.",
         flush=True,
     )
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    split = len(data) - len(data) // HELD_OUT_PART
-    batches = draw_batches(data[:split], args.steps, args)
-    held_out = draw_batches(data[split:], EVALUATION_BATCHES, args)
-    print_results({name: train(name, batches, held_out, args) for name in RUNS})
+    split = len(text) - len(text) // HELD_OUT_PART
+    batches, held_out = (
+        draw_batches(part, count, args.batch, args.context, args.seed).to(args.device)
+        for part, count in ((text[:split], args.steps), (text[split:], EVALUATION_BATCHES))
+    )
+    runs = RUNS | ({f"FP8, {args.fp8} scaling": float8_layers(args.fp8)} if args.fp8 else {})
+    print_results({name: train(name, runs[name], batches, held_out, args) for name in runs})
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 from benchmarks import __main__ as cli
-from benchmarks import graphs, timer
-from benchmarks.report import Report
-from benchmarks.suites import SUITES, invariant, kernels, memory
+from benchmarks import demo, footprint, graphs, timer, torchao_peer
+from benchmarks.report import Report, summary
+from benchmarks.suites import SUITES, fp8, fp8_error, fp8_kernels, fp8_quality, invariant, kernels
 
 
 class TinyTimer(timer.Timer):
@@ -32,7 +34,7 @@ def cuda(monkeypatch):
     cuda.memory_stats.side_effect = ({"requested_bytes.all.current": n} for n in count(step=4096))
     for name in ("synchronize", "empty_cache"):
         setattr(cuda, name, lambda: None)
-    for module in (timer, graphs, memory):
+    for module in (timer, graphs, footprint, fp8_kernels):
         monkeypatch.setattr(module, "cuda", cuda)
     monkeypatch.setattr(timer, "_WALL_TURN_US", 1)
     monkeypatch.setattr(kernels, "_resize", lambda *_: None)  # _pad has no CPU kernel
@@ -41,14 +43,59 @@ def cuda(monkeypatch):
     return cuda
 
 
+@pytest.fixture
+def small_fp8(cuda, monkeypatch):
+    """A tiny GPT, the CPU's ops for the profiler's kernels, and a stand-in for torchao."""
+    sizes = {"WIDTH": 64, "DEPTH": 1, "CONTEXT": 8, "BATCH": 2, "EVALUATION_BATCHES": 2}
+    for name, size in sizes.items():
+        monkeypatch.setattr(demo, name, size)
+    monkeypatch.setattr(fp8_quality, "STEPS", 6)
+    monkeypatch.setattr(fp8_error, "TRAINING_STEPS", 6)
+    monkeypatch.setattr(fp8_kernels, "ProfilerActivity", SimpleNamespace(CUDA=ProfilerActivity.CPU))
+    monkeypatch.setattr(fp8_kernels, "DeviceType", SimpleNamespace(CUDA=DeviceType.CPU))
+    monkeypatch.setattr(torchao_peer, "installed_version", lambda: "a stand-in")
+    monkeypatch.setattr(torchao_peer, "linear", lambda *_: torch.nn.functional.linear)
+    monkeypatch.setattr(fp8, "compile_static", lambda layer: layer)
+
+
 @pytest.mark.parametrize("name", SUITES)
-def test_suite_measures_all_its_targets(cuda, name):
+def test_suite_measures_all_its_targets(small_fp8, name):
     report = Report(name)
     SUITES[name](TinyTimer(quick=False), report)
     assert not report.failures()
     assert all(table.rows for table in report.tables)
     assert all(target.measured is not None for target in report.targets)
     assert report.markdown()
+
+
+@pytest.mark.parametrize(("quick", "why"), [(True, "quick run"), (False, "not installed")])
+def test_absent_peer_is_announced(small_fp8, monkeypatch, quick, why):
+    monkeypatch.setattr(torchao_peer, "installed_version", lambda: "1" if quick else None)
+    report = Report("fp8")
+    fp8.run(TinyTimer(quick), report)
+    assert not report.failures()
+    assert why in summary([report])
+    assert all((t.measured is None) == ("torchao" in t.description) for t in report.targets)
+
+
+def test_failing_peer_spares_our_figures(small_fp8, monkeypatch):
+    monkeypatch.setattr(torchao_peer, "linear", lambda *_: lambda *_: 1 / 0)
+    report = Report("fp8")
+    fp8.run(TinyTimer(quick=False), report)
+    assert all(label.endswith("torchao") for label in report.failures())
+    assert all((t.measured is None) == ("torchao" in t.description) for t in report.targets)
+
+
+@pytest.mark.gpu
+def test_captured_training_matches_eager(monkeypatch):
+    monkeypatch.setattr(demo, "WIDTH", 64)
+    losses = []
+    with timer.Timer(quick=True).session():
+        corpus = demo.load_corpus(30, torch.device("cuda"))
+        for eager_steps in (3, 30):
+            monkeypatch.setattr(demo, "_EAGER_STEPS", eager_steps)
+            losses.append(demo.train(demo.OURS, corpus.training).evaluate(corpus.held_out[:2]))
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
 def test_failing_case_sets_the_exit_code_and_spares_the_rest(cuda, monkeypatch, tmp_path, capsys):

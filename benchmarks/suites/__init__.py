@@ -5,6 +5,11 @@ from collections.abc import Callable
 from ..report import Report
 from ..timer import Timer
 from . import (
+    decode,
+    fp8,
+    fp8_error,
+    fp8_kernels,
+    fp8_quality,
     gated,
     gelu,
     host,
@@ -20,6 +25,8 @@ from . import (
 )
 
 # `host` is first: no other suite has shown the library a token count yet, or started a compiler.
+# `fp8` follows the others that compile, because torchao patches Inductor. `fp8_kernels` is last,
+# because launches can stay slower once the profiler has run.
 SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "host": host.run,
     "linear": linear.run,
@@ -33,4 +40,9 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "mlp": mlp.run,
     "gated": gated.run,
     "tuned": tuned.run,
+    "decode": decode.run,
+    "fp8_error": fp8_error.run,
+    "fp8_quality": fp8_quality.run,
+    "fp8": fp8.run,
+    "fp8_kernels": fp8_kernels.run,
 }

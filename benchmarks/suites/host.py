@@ -4,30 +4,17 @@ import random
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 import torch_ltmatmul as lt
 
 from ..report import Report, Row
 from ..timer import Timer, Variant
-from ..workloads import Shape, linear
+from ..workloads import SMALL, Shape, linear, module_step
 
-SMALL = Shape(16, 256, 256)
 UNSEEN_SHAPES = (Shape(8192, 256, 256), Shape(8192, 768, 2304))  # with the largest token count
 UNSEEN_COUNTS = 1000
 WARM_UP_COUNTS = 500
-
-
-def _module_step(kind: type[nn.Linear], weight: Tensor, bias: Tensor) -> Variant:
-    """A module's forward, and its backward if the step is given a gradient."""
-    module = kind(weight.shape[1], weight.shape[0], device="meta")
-    module.weight, module.bias = parameters = nn.Parameter(weight), nn.Parameter(bias)
-
-    def step(input: Tensor, grad: Tensor | None = None) -> object:
-        out = module(input)
-        return out if grad is None else torch.autograd.grad(out, (input, *parameters), grad)
-
-    return step
 
 
 def _repeated_calls(timer: Timer, report: Report) -> None:
@@ -46,7 +33,7 @@ def _repeated_calls(timer: Timer, report: Report) -> None:
         with table.case(f"{name} against nn.Linear") as row, torch.set_grad_enabled(backward):
             input, weight, bias, grad = linear(SMALL).training().operands(timer)
             kinds = {"eager": nn.Linear, "ours": lt.Linear}
-            variants = {side: _module_step(kind, weight, bias) for side, kind in kinds.items()}
+            variants = {side: module_step(kind, weight, bias) for side, kind in kinds.items()}
             row.compare(timer.wall_time(variants, [(input, grad) if backward else (input,)]))
         report.at_least(1.0, f"{name} vs nn.Linear", table.column("vs eager")[-1:])
 

@@ -2,35 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..report import Report, Row
-from ..timer import Operands, Timer, Variant
+from ..bandwidth import SIZES, Kernel
+from ..report import Report
+from ..timer import Timer
 
-SIZES = ((16384, 4096), (8192, 14336))
 TOKENS, VOCABULARY = 8192, 50257
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
-# The driver's copy and an element-wise kernel differ a little. The faster one is the ceiling.
-COPIES: dict[str, Variant] = {
-    "clone": lambda tensor, *_: tensor.clone(),
-    "neg": lambda tensor, *_: tensor.neg(),
-}
-
 ops = torch.ops.torch_ltmatmul
-
-
-class Kernel(NamedTuple):
-    """It reads and writes whole tensors of `size`; a row of sums is too small to count."""
-
-    name: str
-    size: tuple[int, int]
-    reads: int
-    writes: int
-    run: Variant
 
 
 def _activate(activation: str, pre: Tensor, up: Tensor | None = None) -> object:
@@ -63,22 +46,8 @@ def _kernels() -> Iterator[Kernel]:
     yield Kernel("crop", (TOKENS, VOCABULARY + padding), 1, 1, partial(_resize, -padding))
 
 
-def _measure(timer: Timer, row: Row, kernel: Kernel) -> None:
-    def operands() -> Operands:
-        return tuple(timer.randn(*kernel.size) for _ in range(kernel.reads))
-
-    rotation = timer.rotation(operands)
-    timing = timer.gpu_time({**COPIES, "ours": kernel.run}, rotation)
-    kilobytes = rotation[0][0].nbytes / 1e3  # per microsecond, these are GB/s
-    copy = 2 * kilobytes / min(timing.microseconds[name] for name in COPIES)
-    ours = (kernel.reads + kernel.writes) * kilobytes / timing.microseconds["ours"]
-    row.add_times(timing)
-    row.cells.update({"copy GB/s": copy, "ours GB/s": ours, "share of copy": ours / copy})
-
-
 def run(timer: Timer, report: Report) -> None:
     table = report.table("Memory-bound kernels, counting bytes read and written")
     for kernel in _kernels():
-        with table.case(f"{kernel.size[0]}x{kernel.size[1]} {kernel.name}") as row:
-            _measure(timer, row, kernel)
+        kernel.measure(timer, table)
     report.at_least(0.85, "lowest share of the copy bandwidth", table.column("share of copy"))

@@ -1,39 +1,24 @@
 """Memory kept for backward, and memory left behind by a call."""
 
-from torch import cuda
-
 import torch_ltmatmul as lt
 
+from ..footprint import kept_bytes, live_bytes
 from ..report import Report, Table
-from ..timer import Operands, Timer
-from ..workloads import GATED_SHAPES, MLP_SHAPES, Layer, Workload, linear, mlp, swiglu
+from ..timer import Timer
+from ..workloads import GATED_SHAPES, MLP_SHAPES, Workload, linear, mlp, swiglu
 
 SHAPE = MLP_SHAPES[1]
-
-
-def _live_bytes() -> int:
-    """As requested, before the allocator rounds them up."""
-    cuda.synchronize()
-    return int(cuda.memory_stats()["requested_bytes.all.current"])
-
-
-def _kept_bytes(workload: Workload, layer: Layer, operands: Operands) -> int:
-    """The input, and all that a forward leaves allocated other than its output."""
-    workload.step(layer)(*operands)  # PyTorch allocates its cuBLAS workspaces once
-    before = _live_bytes()
-    out = layer(*operands[:-1])
-    return _live_bytes() - before - out.nbytes + operands[0].nbytes
 
 
 def _measure(timer: Timer, table: Table, label: str, workload: Workload) -> None:
     with table.case(f"{workload.shape} {label}") as row:
         operands = workload.operands(timer)
         lt.cache_clear()
-        before = _live_bytes()
+        before = live_bytes()
         workload.step(workload.ours)(*operands)
-        left = _live_bytes() - before
-        eager = _kept_bytes(workload, workload.stock, operands)
-        ours = _kept_bytes(workload, workload.ours, operands)
+        left = live_bytes() - before
+        eager = kept_bytes(workload, workload.stock, operands)
+        ours = kept_bytes(workload, workload.ours, operands)
         row.cells.update({"eager MiB": eager / 2**20, "ours MiB": ours / 2**20})
         row.cells.update({"ours / eager": ours / eager, "bytes left after a step": left})
 

@@ -1,0 +1,62 @@
+"""Frozen FP8 weights at small token counts, casts included, against `F.linear` in bf16."""
+
+from statistics import geometric_mean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torch_ltmatmul as lt
+
+from ..report import Report, Table
+from ..timer import Timer, Variant
+from ..workloads import Shape, adopt
+
+WEIGHTS = ((4096, 4096), (4096, 14336), (14336, 4096))
+DECODE_TOKENS, MORE_TOKENS = (1, 16), (32, 64, 256)
+SCALINGS = ("row", "weight_only")
+
+
+def _freeze(weight: Tensor, scaling: str) -> nn.Module:
+    model = nn.Sequential(adopt(nn.Linear, weight))
+    lt.quantize_weights(model, scaling)
+    return model[0]
+
+
+def _variant(layers: dict[Tensor, nn.Module]) -> Variant:
+    """Takes `F.linear`'s operands, and calls the layer that was made of that weight."""
+    return lambda input, weight: layers[weight](input)
+
+
+def _measure(timer: Timer, k: int, n: int, times: dict[int, Table], memory: Table) -> None:
+    # Each variant reads only its own copies, so the one-byte weights alone must overflow L2.
+    weights = [timer.randn(n, k).mul_(k**-0.5) for _ in range(timer.copies_past_l2(n * k))]
+    variants: dict[str, Variant] = {"bf16": F.linear}
+    for scaling in SCALINGS:
+        with memory.case(f"{k}x{n} {scaling}") as row:
+            layers = {weight: _freeze(weight, scaling) for weight in weights}
+            variants[scaling] = _variant(layers)
+            layer = layers[weights[0]]
+            held = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
+            row.cells.update({"MiB": held / 2**20, "ours / bf16": held / weights[0].nbytes})
+    for m, table in times.items():
+        with table.case(str(Shape(m, k, n))) as row:
+            rotation = [(timer.randn(m, k), weight) for weight in weights]
+            timing = timer.gpu_time(variants, rotation)
+            row.compare_with_first(timing)
+            for scaling in SCALINGS:
+                row.cells[f"{scaling} weight GB/s"] = n * k / 1e3 / timing.microseconds[scaling]
+
+
+@torch.no_grad()
+def run(timer: Timer, report: Report) -> None:
+    decode = report.table("After quantize_weights, forward, at decode sizes")
+    larger = report.table("After quantize_weights, forward, with more tokens")
+    memory = report.table("Frozen weights with their scales")
+    times = dict.fromkeys(DECODE_TOKENS, decode) | dict.fromkeys(MORE_TOKENS, larger)
+    for k, n in WEIGHTS:
+        _measure(timer, k, n, times, memory)
+    for scaling in SCALINGS:
+        what = f"{scaling}, decode sizes: geometric mean vs bf16"
+        report.at_least(1.7, what, decode.column(f"{scaling} vs bf16"), geometric_mean)
+    report.at_most(0.51, "frozen weights: most bytes, over bf16's", memory.column("ours / bf16"))
