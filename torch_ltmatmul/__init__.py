@@ -3,11 +3,22 @@
 from ._library import cublaslt_version
 from .activations import activation_name
 from .cache import CacheInfo, cache_clear, cache_info, set_cache_capacity
+from .checkpoints import load_fp8_checkpoint
 from .explain import Explanation, GemmRecord, explain
-from .functional import MatmulResult, gated_mlp, linear, matmul_epilogue, mlp
-from .nn import MLP, GatedMLP, Linear, LinearActivation
+from .functional import (
+    MatmulResult,
+    dequantize,
+    gated_mlp,
+    linear,
+    linear_fp8,
+    matmul_epilogue,
+    mlp,
+    quantize,
+)
+from .nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation
 from .plan import Candidate, Plan, UnsupportedError, supported
 from .plan_file import load_plans, save_plans
+from .quantized import QuantizedLinear, quantize_weights
 from .routes import batch_invariant, force_route
 from .tuning import autotune, warmup
 
@@ -18,12 +29,14 @@ __all__ = [
     "CacheInfo",
     "Candidate",
     "Explanation",
+    "Float8Linear",
     "GatedMLP",
     "GemmRecord",
     "Linear",
     "LinearActivation",
     "MatmulResult",
     "Plan",
+    "QuantizedLinear",
     "UnsupportedError",
     "activation_name",
     "autotune",
@@ -31,13 +44,18 @@ __all__ = [
     "cache_clear",
     "cache_info",
     "cublaslt_version",
+    "dequantize",
     "explain",
     "force_route",
     "gated_mlp",
     "linear",
+    "linear_fp8",
+    "load_fp8_checkpoint",
     "load_plans",
     "matmul_epilogue",
     "mlp",
+    "quantize",
+    "quantize_weights",
     "save_plans",
     "set_cache_capacity",
     "supported",

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ._library import ops
 from ._switches import switched_on
-from .functional import gated_mlp, linear, mlp
-from .nn import MLP, GatedMLP, Linear, LinearActivation, _can_bypass
+from .functional import gated_mlp, linear, linear_fp8, mlp
+from .nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation, _can_bypass
+from .quantized import QuantizedLinear
 
 _POLL_SECONDS = 0.1
 
@@ -71,6 +72,7 @@ class _Call(NamedTuple):
     tensors: dict[str, Tensor]
     options: dict[str, Any]
     backward: bool
+    input_dtype: torch.dtype
 
     def configuration(self) -> Hashable:
         """Equal for two calls that need the same plans."""
@@ -78,7 +80,7 @@ class _Call(NamedTuple):
             (name, t.device, t.dtype, t.shape, t.stride(), _alignment(t), t.requires_grad)
             for name, t in self.tensors.items()
         )
-        return self.function, layouts, tuple(self.options.items()), self.backward
+        return self.function, layouts, tuple(self.options.items()), self.backward, self.input_dtype
 
 
 def _call(
@@ -89,30 +91,39 @@ def _call(
 ) -> _Call:
     tensors = {name: t for name, t in operands.items() if t is not None}
     absent = dict.fromkeys(name for name in operands if name not in tensors)
-    trainable = any(t.requires_grad for t in tensors.values())
+    if isinstance(module, QuantizedLinear):
+        # It trains no weight, but the adapters before it need its input's gradient.
+        trainable, input_dtype = True, module.compute_dtype
+    else:
+        trainable = any(t.requires_grad for t in tensors.values())
+        input_dtype = next(iter(tensors.values())).dtype
     backward = module.training and trainable and torch.is_grad_enabled()
-    return _Call(function, tensors, options | absent, backward)
+    return _Call(function, tensors, options | absent, backward, input_dtype)
+
+
+def _options(module: nn.Module, *names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
 
 
 def _calls(module: nn.Module) -> Iterator[_Call]:
     """The calls that running `module` makes. A block that cannot fuse counts as its layers."""
-    if isinstance(module, MLP) and _can_bypass(module.fc1, module.fc2):
+    if isinstance(module, MLP) and _can_bypass(module.fc1, module.fc2, fp8=module.fp8):
         yield _call(
             module,
             mlp,
-            {"activation": module.activation, "recompute": module.recompute},
+            _options(module, "activation", "recompute", "fp8"),
             weight1=module.fc1.weight,
             bias1=module.fc1.bias,
             weight2=module.fc2.weight,
             bias2=module.fc2.bias,
         )
     elif isinstance(module, GatedMLP) and _can_bypass(
-        module.gate_proj, module.up_proj, module.down_proj
+        module.gate_proj, module.up_proj, module.down_proj, fp8=module.fp8
     ):
         yield _call(
             module,
             gated_mlp,
-            {"activation": module.activation, "recompute": module.recompute},
+            _options(module, "activation", "recompute", "fp8"),
             gate_weight=module.gate_proj.weight,
             up_weight=module.up_proj.weight,
             down_weight=module.down_proj.weight,
@@ -124,6 +135,19 @@ def _calls(module: nn.Module) -> Iterator[_Call]:
         if isinstance(module, Linear | LinearActivation):
             options = {"activation": "none" if isinstance(module, Linear) else module.activation}
             yield _call(module, linear, options, weight=module.weight, bias=module.bias)
+        elif isinstance(module, Float8Linear):
+            options = _options(module, "scaling", "grad_dtype", "fast_accum")
+            yield _call(module, linear_fp8, options, weight=module.weight, bias=module.bias)
+        elif isinstance(module, QuantizedLinear):
+            yield _call(
+                module,
+                linear_fp8,
+                _options(module, "scaling"),
+                weight=module.weight.detach(),
+                bias=module.bias,
+                weight_scale=module.weight_scale,
+                input_scale=module.input_scale,
+            )
         for child in module.children():
             yield from _calls(child)
 
@@ -145,10 +169,10 @@ def _rehearse(call: _Call, edges: list[int]) -> None:
     def noise(like: Tensor, rows: int) -> Tensor:
         return like.new_empty(rows, like.shape[-1]).normal_(generator=generator)
 
-    inputs = noise(weight, edges[-1])
+    inputs = noise(weight.new_empty(0, weight.shape[-1], dtype=call.input_dtype), edges[-1])
     for tokens in edges:
         call.function(inputs[:tokens], **frozen, **call.options)
-        if trained:
+        if call.backward:
             input = inputs[:tokens].requires_grad_()
             out = call.function(input, **(frozen | trained), **call.options)
             torch.autograd.grad(out, [input, *trained.values()], noise(out, tokens))
@@ -159,7 +183,8 @@ def warmup(model: nn.Module, max_tokens: int) -> list[int]:
 
     Each distinct module runs on random data at the edge of each bucket, under the caller's
     autocast, and with its backward if it is training, has trainable parameters and grad mode is
-    on. Inside `autotune` that tunes them. No hook runs, and no gradient or random state changes.
+    on (a `QuantizedLinear` needs no trainable parameter). Inside `autotune` that tunes them. No
+    hook runs, and no gradient or random state changes.
 
     Returns:
         The buckets' edges in ascending order. The last is at least `max_tokens`.

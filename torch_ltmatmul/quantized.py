@@ -1,0 +1,278 @@
+"""A linear layer whose frozen weight is stored in FP8, and the conversion of a model to it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._pickled_weight import pickled
+from .functional import SCALINGS, linear_fp8, quantize
+from .nn import Float8Linear, Linear, _check_choice
+
+Model = TypeVar("Model", bound=nn.Module)
+
+WEIGHT_DTYPE = torch.float8_e4m3fn
+BLOCK = 128
+
+_SAME_SIZE_INTEGER = {1: torch.uint8, 4: torch.int32}
+
+
+def weight_granularity(scaling: str) -> str:
+    """What one of a weight's scales covers, where the weight is quantised for `scaling`."""
+    return "row" if scaling == "weight_only" else scaling
+
+
+def scale_shape(granularity: str, rows: int, columns: int) -> tuple[int, ...]:
+    """The shape of the scale of a weight `[rows, columns]`."""
+    blocks = (-(-rows // BLOCK), -(-columns // BLOCK))
+    return {"tensor": (1,), "row": (rows, 1), "block": blocks}[granularity]
+
+
+class FrozenWeight(NamedTuple):
+    """All that a `QuantizedLinear` holds beside its bias."""
+
+    weight: nn.Parameter
+    weight_scale: Tensor
+    scaling: str
+    input_scale: Tensor | None = None
+    input_limit: float | None = None
+
+
+class QuantizedLinear(nn.Linear):
+    """A linear layer with a frozen FP8 weight. Gradients reach its input and its bias.
+
+    A new layer holds zeros, for `load_state_dict` to fill; `quantize_weights` and
+    `load_fp8_checkpoint` make filled ones. With `static`, inputs are divided by a stored
+    `input_scale`. Casting the module changes the bias alone.
+
+    Attributes:
+        weight: e4m3 `[out_features, in_features]`. The real weight is this times `weight_scale`.
+        weight_scale: float32, with one value for the tensor, each row or each 128 x 128 block.
+        input_scale: float32 `[1]`, or `None` where inputs are scaled as they come.
+        scaling: How inputs are quantised, as in `linear_fp8`.
+        input_limit: Inputs are clamped to this size first, unless it is `None`.
+        compute_dtype: The dtype that the weight would have if it were not quantised. `warmup`
+            expects inputs of it, and PEFT gives it to adapters. The output has the input's dtype.
+    """
+
+    weight_scale: Tensor
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        scaling: str = "row",
+        static: bool = False,
+    ) -> None:
+        _check_choice("scaling", scaling, SCALINGS)
+        if static and scaling not in ("tensor", "row"):
+            raise ValueError(f"static needs scaling 'tensor' or 'row', but got {scaling!r}")
+        nn.Module.__init__(self)  # nn.Linear's would allocate the weight unquantised
+        shape = scale_shape(weight_granularity(scaling), out_features, in_features)
+        weight = torch.empty(out_features, in_features, device=device, dtype=WEIGHT_DTYPE)
+        frozen = FrozenWeight(
+            nn.Parameter(weight, requires_grad=False),
+            weight.new_empty(shape, dtype=torch.float32),
+            scaling,
+            weight.new_empty(1, dtype=torch.float32) if static else None,
+        )
+        self.compute_dtype = dtype or torch.get_default_dtype()
+        self._hold(frozen)
+        values = weight.new_empty(out_features, dtype=self.compute_dtype)
+        self.register_parameter("bias", nn.Parameter(values) if bias else None)
+        self.reset_parameters()
+
+    def _hold(self, frozen: FrozenWeight) -> None:
+        self.out_features, self.in_features = frozen.weight.shape
+        # Not a buffer, which DDP would broadcast on every step and FSDP would not shard.
+        self.weight = frozen.weight
+        self.register_buffer("weight_scale", frozen.weight_scale)
+        self.register_buffer("input_scale", frozen.input_scale)
+        self.scaling = frozen.scaling
+        self.input_limit = frozen.input_limit
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, tensor in [*self._parameters.items(), *self._buffers.items()]:
+            if tensor is not None:
+                tensor.fill_(1 if name.endswith("_scale") else 0)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.input_limit is not None:
+            input = input.clamp(-self.input_limit, self.input_limit)
+        weight: Tensor = self.weight
+        return linear_fp8(
+            input,
+            weight.detach() if weight.requires_grad else weight,  # after model.requires_grad_()
+            self.bias,
+            weight_scale=self.weight_scale,
+            input_scale=self.input_scale,
+            scaling=self.scaling,
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
+        frozen = (self.weight, self.weight_scale, self.input_scale)
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            if not any(tensor is other for other in frozen):
+                return fn(tensor)
+            # Casts pass integers by, while moves, `to_empty` and `share_memory` still apply.
+            bits = tensor.data.view(_SAME_SIZE_INTEGER[tensor.element_size()])
+            applied = fn(bits)
+            if applied.dtype != bits.dtype:  # Module.type casts integers too
+                applied = bits.to(applied.device)
+            return applied.view(tensor.dtype)
+
+        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        self.compute_dtype = fn(self.weight.new_empty(0, dtype=self.compute_dtype)).dtype
+        return self
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        weight = state_dict.get(f"{prefix}weight")
+        if isinstance(weight, Tensor) and weight.dtype != WEIGHT_DTYPE:
+            # Copying would round it to FP8 with no regard to the scale.
+            error_msgs.append(
+                f"{prefix}weight must be {WEIGHT_DTYPE}, but got {weight.dtype}: load unquantised "
+                "weights before quantize_weights"
+            )
+            return
+        for key in (f"{prefix}weight_scale", f"{prefix}input_scale"):
+            if isinstance(state_dict.get(key), Tensor):  # assign=True would adopt its dtype
+                state_dict[key] = state_dict[key].float()
+        bias = self.bias
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if self.bias is not bias:
+            self.compute_dtype = self.bias.dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_parameters": {**self._parameters, "weight": pickled(self.weight)}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parameters = state["_parameters"] | {"weight": state["_parameters"]["weight"].weight}
+        super().__setstate__(state | {"_parameters": parameters})  # type: ignore[no-untyped-call]
+
+    def extra_repr(self) -> str:
+        static = "" if self.input_scale is None else ", static=True"
+        limit = "" if self.input_limit is None else f", input_limit={self.input_limit}"
+        return f"{super().extra_repr()}, scaling={self.scaling!r}{static}{limit}"
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def plain_weight(module: nn.Module) -> Tensor | None:
+    """The `[N, K]` weight of a module that is known to be a linear layer and no more."""
+    known = type(module) in (nn.Linear, Linear, Float8Linear, QuantizedLinear) or _is_conv1d(module)
+    weight = module._parameters.get("weight")  # pruning and weight_norm take it from here
+    if not known or "forward" in module.__dict__ or type(weight) is not nn.Parameter:
+        return None
+    return weight.detach().t() if _is_conv1d(module) else weight.detach()
+
+
+def freeze(model: nn.Module, layers: dict[nn.Module, FrozenWeight]) -> None:
+    """Turns `layers` into `QuantizedLinear`s. They stay the same objects, with their hooks."""
+    for layer, frozen in layers.items():
+        if not isinstance(layer, QuantizedLinear):
+            dtype = layer.get_parameter("weight").dtype
+            layer.__class__ = QuantizedLinear
+            assert isinstance(layer, QuantizedLinear)
+            layer.compute_dtype = dtype
+        layer._hold(frozen)
+    # The inference fast paths of these two read their layers' weights and would miss the scales.
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
+            inner in layers for inner in module.modules()
+        ):
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                module.activation_relu_or_gelu = 0
+
+
+def _needed_unquantised(parent: nn.Module) -> Iterator[nn.Module]:
+    """The layers below `parent` that would stop working with an FP8 weight."""
+    if isinstance(parent, nn.MultiheadAttention):
+        yield parent.out_proj  # it is never called: the parent reads its weight
+    if type(parent).__name__.endswith("ActDense") and "wo" in parent._modules:
+        yield parent.get_submodule("wo")  # T5 casts the input to this weight's dtype
+    for name, child in parent.named_children():
+        if name in getattr(parent, "adapter_layer_names", ()):  # PEFT's, which are to be trained
+            yield from child.modules()
+
+
+def _chosen_layers(
+    model: nn.Module, filter: Callable[[nn.Module, str], bool] | None
+) -> dict[str, tuple[nn.Module, Tensor]]:
+    """The layers to quantise, each with its `[N, K]` weight."""
+    spared = {layer for parent in model.modules() for layer in _needed_unquantised(parent)}
+    chosen = {
+        name: (layer, weight)
+        for name, layer in model.named_modules()
+        if (weight := plain_weight(layer)) is not None
+        and not isinstance(layer, QuantizedLinear)
+        and layer not in spared
+        and (filter is None or filter(layer, name))
+    }
+    # A weight that another module keeps unquantised would lose its tie, and take more memory.
+    holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+    holders.subtract(id(layer.weight) for layer, _ in chosen.values())
+    return {name: pair for name, pair in chosen.items() if holders[id(pair[0].weight)] == 0}
+
+
+def _quantized(name: str, weight: Tensor, scaling: str) -> tuple[nn.Parameter, Tensor]:
+    if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise TypeError(f"{name} must be bfloat16, float16 or float32, but got {weight.dtype}")
+    data, scale = quantize(weight, weight_granularity(scaling))
+    if not weight.is_meta and not weight.isfinite().all():
+        raise ValueError(f"{name} holds an infinity or a NaN, so it has no scale")
+    return nn.Parameter(data, requires_grad=False), scale
+
+
+def quantize_weights(
+    model: Model,
+    scaling: str = "row",
+    *,
+    filter: Callable[[nn.Module, str], bool] | None = None,
+) -> Model:
+    """Turns `model`'s linear layers into `QuantizedLinear`s in place, and returns it.
+
+    It takes `nn.Linear`, `Linear`, `Float8Linear` and GPT-2's `Conv1D` wherever
+    `filter(module, name)` is true. It leaves alone their subclasses, layers whose parent uses the
+    weight itself, PEFT's adapters, and weights tied to a module that stays unquantised, such as an
+    embedding. Nothing changes until every weight is quantised, so a failure leaves no trace.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
+    _check_choice("scaling", scaling, SCALINGS)
+    done: dict[tuple[int, bool], tuple[nn.Parameter, Tensor]] = {}
+    layers = {}
+    for name, (layer, weight) in _chosen_layers(model, filter).items():
+        tie = id(layer.weight), _is_conv1d(layer)
+        if tie not in done:
+            done[tie] = _quantized(f"{name}.weight".removeprefix("."), weight, scaling)
+        data, scale = done[tie]
+        layers[layer] = FrozenWeight(data, scale.clone(), scaling)
+    freeze(model, layers)
+    return model
