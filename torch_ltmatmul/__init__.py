@@ -20,6 +20,7 @@ from .plan import Candidate, Plan, UnsupportedError, supported
 from .plan_file import load_plans, save_plans
 from .quantized import QuantizedLinear, quantize_weights
 from .routes import batch_invariant, force_route
+from .scales import pack_scales
 from .tuning import autotune, warmup
 
 __version__ = "0.1.0"
@@ -54,6 +55,7 @@ __all__ = [
     "load_plans",
     "matmul_epilogue",
     "mlp",
+    "pack_scales",
     "quantize",
     "quantize_weights",
     "save_plans",
