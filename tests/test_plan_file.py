@@ -30,6 +30,8 @@ PROBLEM = (
     }
     | {"epilogue": 1, "compute": 68, "scalar_type": 0, "device_scalars": 0, "reduction_mask": 7}
     | {"workspace_limit": 1 << 25, "tokens": 1, "batch_invariant": 0, "measured_gpu": 1}
+    | {"multiprocessors": 132, "a_scale": 0, "b_scale": 0, "d_scale": 0, "d_out_scale": 0}
+    | {"fast_accum": 0, "amax": 0}
 )
 ALGORITHM = {"id": 66, "tile": 20, "splits": 1, "reduction": 0, "swizzle": 0, "custom": 1}
 ALGORITHM |= {"stages": 35, "inner_shape": 0, "cluster": 3}

@@ -94,7 +94,13 @@ def linear_fp8(
         fast_accum: lets the forward GEMM keep its sums in the tensor cores' short accumulator.
             Off by default, and block scaling ignores it.
     """
-    if residual is input_scale is out_dtype is grad_dtype is fast_accum is None:
+    if (
+        residual is None
+        and input_scale is None
+        and out_dtype is None
+        and grad_dtype is None
+        and fast_accum is None
+    ):  # defaults are cheaper to fill in than to parse
         return _linear_fp8(input, weight, bias, activation, None, weight_scale, scaling=scaling)
     return _linear_fp8(
         input,
@@ -161,7 +167,9 @@ def mlp(
     """
     if fp8 is None and _has_subclass(input, weight1, bias1, weight2, bias2, residual):
         return linear(linear(input, weight1, bias1, activation), weight2, bias2, residual=residual)
-    return _mlp(input, weight1, bias1, weight2, bias2, activation, residual, recompute=recompute, fp8=fp8)
+    return _mlp(
+        input, weight1, bias1, weight2, bias2, activation, residual, recompute=recompute, fp8=fp8
+    )
 
 
 def gated_mlp(
@@ -209,9 +217,15 @@ def matmul_epilogue(
     bias: Tensor | None = None,
     aux: Tensor | None = None,
     c: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    c_scale: Tensor | None = None,
+    out_scale: Tensor | None = None,
     alpha: float = 1,
     beta: float = 1,
     out_dtype: torch.dtype | None = None,
+    amax: bool = False,
+    fast_accum: bool = False,
 ) -> MatmulResult:
     """`epilogue(alpha * a @ b + beta * c + bias)` for `a [..., M, K]` and `b [..., K, N]`.
 
@@ -227,13 +241,28 @@ def matmul_epilogue(
 
     The first two groups are differentiable. Batch dimensions broadcast, in `bias [..., N]` and `c`
     too. `out_dtype` may be `float32` for 16-bit inputs.
+
+    FP8 operands come with scales in their own orientation: one element; `[M, 1]` and `[1, N]`;
+    `[M, ceil(K / 128)]` and `[ceil(K / 128), N]`; or 128x128 blocks. Leading dimensions make them
+    per-batch. The output is then bfloat16 unless `out_dtype` says float16, float32 or FP8; an FP8
+    output holds the result divided by `out_scale`. `c_scale` multiplies `c`, and `amax` also
+    returns the result's largest magnitude. With scales the op is not differentiable.
     """
-    out, written, bias_grad, _ = _matmul_epilogue(
-        a, b, epilogue, bias, aux, c, alpha=alpha, beta=beta, out_dtype=out_dtype
+    tensors = (bias, aux, c, a_scale, b_scale, c_scale, out_scale)
+    out, written, bias_grad, largest = _matmul_epilogue(
+        a,
+        b,
+        epilogue,
+        *tensors,
+        alpha=alpha,
+        beta=beta,
+        out_dtype=out_dtype,
+        amax=amax,
+        fast_accum=fast_accum,
     )
     return MatmulResult(
         out,
         written if "aux" in epilogue else None,
         bias_grad if "bgrad" in epilogue else None,
-        None,
+        largest if amax else None,
     )

@@ -47,6 +47,11 @@ class Plan:
             the output's.
         max_workspace: the most bytes of workspace that an algorithm may need.
         device: the GPU to plan for when the examples are meta tensors; by default the current one.
+        a_scale, b_scale: for FP8 or FP4 operands, from `pack_scales`. `a` must be row-major and `b`
+            column-major. Unless both are single elements, each batch is a launch of its own.
+        c_scale, out_scale: one float32 element each, applied by a small kernel before the GEMM.
+        out_block_scale: a buffer in the mxfp8 or nvfp4 layout for scales that the GEMM computes
+            for its FP8 output. It needs Blackwell, and has not been run on hardware.
 
     Raises:
         UnsupportedError: if cuBLASLt cannot do this in one call. A malformed request raises
@@ -71,15 +76,26 @@ class Plan:
         aux_dtype: torch.dtype | None = None,
         max_workspace: int | None = None,
         device: torch.device | str | int | None = None,
+        a_scale: Tensor | None = None,
+        b_scale: Tensor | None = None,
+        c_scale: Tensor | None = None,
+        out_scale: Tensor | None = None,
+        out_block_scale: Tensor | None = None,
+        amax: bool = False,
+        fast_accum: bool = False,
     ) -> None:
         self._alpha, self._beta = alpha, beta
+        scalars = (_split(alpha)[1], _split(beta)[1])
+        scales = (a_scale, b_scale, c_scale, out_scale, out_block_scale)
+        largest = torch.empty(1, dtype=torch.float32, device="meta") if amax else None
         self._plan = torch.classes.torch_ltmatmul._Plan(
             epilogue,
-            [a, b, bias, aux, c, out, None, _split(alpha)[1], _split(beta)[1], None],
+            [a, b, bias, aux, c, out, None, *scalars, *scales, largest, None],
             [out_dtype, bias_dtype, aux_dtype],
             compute,
             max_workspace,
             None if device is None else torch.device(device),
+            fast_accum,
         )
         if refusal := self._plan.refusal():
             raise UnsupportedError(refusal)
@@ -118,13 +134,12 @@ class Plan:
     def __call__(self, a: Tensor, b: Tensor, **operands: Any) -> MatmulResult:
         """Launches the GEMM on the current stream.
 
-        Keywords: the inputs `bias`, `aux` and `c`; `alpha` and `beta`, by default the plan's own;
-        the buffers `out`, `aux` and `bias_grad` to write; and `workspace`, a contiguous,
-        256-byte aligned tensor of at least `workspace_size` bytes. Only the buffers that are left
-        out are allocated.
+        Keywords: the inputs `bias`, `aux`, `c` and the scales; `alpha` and `beta`, by default the
+        plan's own; the buffers `out`, `aux`, `bias_grad` and `amax` to write; and `workspace`, a
+        contiguous, 256-byte aligned tensor of at least `workspace_size` bytes. Only the buffers
+        that are left out are allocated. Overlap between operands is detected only for dense ones.
         """
-        out, aux, bias_grad = self._plan.run(*self._arguments(a, b, **operands))
-        return MatmulResult(out, aux, bias_grad, None)
+        return MatmulResult(*self._plan.run(*self._arguments(a, b, **operands)))
 
     def __repr__(self) -> str:
         return f"Plan({self.algorithm}, workspace_size={self.workspace_size})"
@@ -142,10 +157,17 @@ class Plan:
         out: Tensor | None = None,
         bias_grad: Tensor | None = None,
         workspace: Tensor | None = None,
+        a_scale: Tensor | None = None,
+        b_scale: Tensor | None = None,
+        c_scale: Tensor | None = None,
+        out_scale: Tensor | None = None,
+        out_block_scale: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> tuple[list[Tensor | None], complex, complex]:
         host_alpha, device_alpha = _split(self._alpha if alpha is None else alpha)
         host_beta, device_beta = _split(self._beta if beta is None else beta)
-        tensors = [a, b, bias, aux, c, out, bias_grad, device_alpha, device_beta, workspace]
+        tensors = [a, b, bias, aux, c, out, bias_grad, device_alpha, device_beta]
+        tensors += [a_scale, b_scale, c_scale, out_scale, out_block_scale, amax, workspace]
         return tensors, host_alpha, host_beta
 
 

@@ -73,7 +73,7 @@ __device__ bool computes(const CastOutput& output, Grain grain) {
 }
 
 template <typename T, Producer kProducer>
-constexpr int kBlocksPerSm = sizeof(T) == 2 && kProducer <= Producer::kActivation ? 3 : 2;
+constexpr int kBlocksPerSm = sizeof(T) == 2 && kProducer == Producer::kCopy ? 3 : 2;
 
 template <typename T, bool kAligned, Producer kProducer>
 __global__ void __launch_bounds__(kThreads, (kBlocksPerSm<T, kProducer>))

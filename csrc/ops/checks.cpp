@@ -132,31 +132,18 @@ MatmulSizes check_matmul_sizes(const MatmulOperands& operands, const lt::Epilogu
 }
 
 ScalarType checked_out_dtype(const Tensor& a, std::optional<ScalarType> out_dtype) {
+  if (a.itemsize() == 1 && a.is_floating_point()) {
+    const ScalarType dtype = out_dtype.value_or(at::kBFloat16);
+    TORCH_CHECK(is_16_bit(dtype) || dtype == at::kFloat || is_fp8(dtype),
+                "out_dtype must be FP8, bfloat16, float16 or float32, but got ", name_of(dtype),
+                " for ", describe(a));
+    return dtype;
+  }
   const ScalarType dtype = out_dtype.value_or(a.scalar_type());
   TORCH_CHECK(dtype == a.scalar_type() || (dtype == at::kFloat && is_16_bit(a.scalar_type())),
               "out_dtype must be the inputs' dtype, or float32 for 16-bit inputs, but got ",
               name_of(dtype), " for ", describe(a));
   return dtype;
-}
-
-CheckedMatmul::CheckedMatmul(const MatmulOperands& operands, std::string_view epilogue_name,
-                             std::optional<ScalarType> out_dtype)
-    : epilogue(parse_epilogue(epilogue_name)),
-      sizes(check_matmul_sizes(operands, epilogue)),
-      dtype(checked_out_dtype(operands.a, out_dtype)),
-      aux_dtype(epilogue.has_mask() ? at::kByte : dtype) {
-  const Tensor& a = operands.a;
-  TORCH_CHECK(is_served(a.scalar_type()),
-              "a must be bfloat16, float16, float32 or float64, but got ", describe(a));
-  check_same_kind("b", operands.b, "a", a);
-  const auto check_extra = [&](const char* name, const Tensor& tensor, ScalarType own_dtype) {
-    const bool has_own = tensor.defined() && tensor.scalar_type() == own_dtype;
-    (has_own ? check_same_device : check_same_kind)(name, tensor, "a", a);
-  };
-  check_extra("bias", operands.bias, dtype);
-  check_extra("c", operands.c, dtype);
-  check_extra("aux", operands.aux, aux_dtype);
-  if (epilogue.aux != lt::Aux::kWritten) sizes.aux = {0};
 }
 
 }  // namespace ltmatmul::ops

@@ -45,15 +45,4 @@ MatmulSizes check_matmul_sizes(const MatmulOperands& operands, const lt::Epilogu
 
 ScalarType checked_out_dtype(const Tensor& a, std::optional<ScalarType> out_dtype);
 
-// All checks of lt_matmul_epilogue.
-struct CheckedMatmul {
-  CheckedMatmul(const MatmulOperands& operands, std::string_view epilogue_name,
-                std::optional<ScalarType> out_dtype);
-
-  const lt::EpilogueInfo& epilogue;
-  MatmulSizes sizes;  // here aux is {0} unless it is written
-  ScalarType dtype;
-  ScalarType aux_dtype;
-};
-
 }  // namespace ltmatmul::ops

@@ -1,6 +1,5 @@
 #include "ops/composed.h"
 
-#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/linear.h>
 #include <torch/library.h>
@@ -8,6 +7,7 @@
 #include "ops/activations.h"
 #include "ops/dispatch.h"
 #include "ops/fp8/network.h"
+#include "ops/matmul.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -73,7 +73,7 @@ void register_compositions(torch::Library& m) {
   m.impl("lt_linear", stock_linear);
   m.impl("lt_mlp", mlp_by_layers);
   m.impl("lt_gated_mlp", gated_mlp_by_layers);
-  m.impl("lt_matmul_epilogue", stock_matmul_epilogue);
+  m.impl("lt_matmul_epilogue", matmul_op<stock_matmul_epilogue>);
 }
 
 }  // namespace
@@ -110,53 +110,6 @@ Tensor linear_detour(const Tensor& input, const Tensor& weight, const MaybeTenso
   TORCH_CHECK(weight.dim() == 1 || weight.dim() == 2, "weight must be [N, K] or [K], but got ",
               describe(weight));
   return general_linear(input, weight, given_bias, activation, residual);
-}
-
-MatmulOutputs finish_matmul(const Tensor& product, const MatmulOperands& operands,
-                            const CheckedMatmul& checked, const at::Scalar& beta) {
-  const lt::EpilogueInfo& epilogue = checked.epilogue;
-  const Activation activation = activation_of(epilogue.function);
-  const ScalarType wide = at::toOpMathType(checked.dtype);
-  const auto output = [&](const Tensor& tensor) { return tensor.to(checked.dtype).contiguous(); };
-  const auto absent = [&](ScalarType dtype) {
-    return product.new_empty({0}, product.options().dtype(dtype));
-  };
-
-  Tensor pre = product.to(wide);
-  if (operands.c.defined() && !beta.equal(0)) pre = pre.add(operands.c, beta);
-  if (operands.bias.defined()) pre = pre + operands.bias.unsqueeze(-2);
-
-  Tensor out;
-  Tensor aux = absent(checked.aux_dtype);
-  if (epilogue.aux == lt::Aux::kRead) {
-    out = apply_derivative(pre, epilogue.has_mask() ? operands.aux : operands.aux.to(wide),
-                           activation);
-  } else {
-    out = apply_activation(pre, activation);
-    if (epilogue.aux == lt::Aux::kWritten) {
-      aux = epilogue.has_mask() ? pack_mask(pre.ge(0)) : output(pre);  // cuBLASLt's includes zero
-    }
-  }
-
-  Tensor sums = absent(checked.dtype);
-  if (epilogue.writes_sum()) {
-    const bool of_a = epilogue.vector == lt::Vector::kSumOfA;
-    const Tensor& summed =
-        epilogue.vector == lt::Vector::kSumOfOutput ? out : (of_a ? operands.a : operands.b);
-    sums = output(summed.sum(of_a ? -1 : -2, false, wide).expand_symint(checked.sizes.sums));
-  }
-  return {output(out), aux, sums, absent(at::kFloat)};
-}
-
-MatmulOutputs stock_matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                                    const MaybeTensor& bias, const MaybeTensor& aux,
-                                    const MaybeTensor& c, const at::Scalar& alpha,
-                                    const at::Scalar& beta, std::optional<ScalarType> out_dtype) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const MatmulOperands operands{a, b, or_undefined(bias), or_undefined(aux), or_undefined(c)};
-  const CheckedMatmul checked(operands, epilogue, out_dtype);
-  const ScalarType wide = at::toOpMathType(a.scalar_type());
-  return finish_matmul(a.to(wide).matmul(b.to(wide)) * alpha, operands, checked, beta);
 }
 
 // Backends without kernels of ours, nested tensors, torch.func and the older vmap.

@@ -2,7 +2,6 @@
 // the blocks outside training.
 #pragma once
 
-#include "lt/epilogue.h"
 #include "ops/checks.h"
 #include "ops/types.h"
 
@@ -21,15 +20,5 @@ bool is_ordinary_layer(const Tensor& weight, const Tensor& bias);
 // The result of lt_linear where the arguments are not native and ordinary; otherwise undefined.
 Tensor linear_detour(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
                      std::string_view activation, const MaybeTensor& residual);
-
-// Everything in lt_matmul_epilogue after alpha * a @ b, in ATen. `product` may be wider than the
-// output.
-MatmulOutputs finish_matmul(const Tensor& product, const MatmulOperands& operands,
-                            const CheckedMatmul& checked, const at::Scalar& beta);
-
-MatmulOutputs stock_matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                                    const MaybeTensor& bias, const MaybeTensor& aux,
-                                    const MaybeTensor& c, const at::Scalar& alpha,
-                                    const at::Scalar& beta, std::optional<ScalarType> out_dtype);
 
 }  // namespace ltmatmul::ops

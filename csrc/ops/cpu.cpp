@@ -1,4 +1,4 @@
-// The meaning of each op, in plain ATen. lt_matmul_epilogue and the blocks are in composed.cpp.
+// The meaning of each op, in plain ATen. lt_matmul_epilogue and the blocks have none of their own.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>

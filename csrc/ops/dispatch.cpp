@@ -49,14 +49,6 @@ Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& u
             down_bias, recompute, fp8);
 }
 
-MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
-                              const at::Scalar& alpha, const at::Scalar& beta,
-                              std::optional<ScalarType> out_dtype) {
-  return handle<matmul_epilogue>("torch_ltmatmul::lt_matmul_epilogue")
-      .call(a, b, epilogue, bias, aux, c, alpha, beta, out_dtype);
-}
-
 TensorPair linear_forward(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
                           std::string_view activation, const MaybeTensor& residual, bool mask) {
   return handle<linear_forward>("torch_ltmatmul::_linear_forward")

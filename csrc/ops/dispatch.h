@@ -24,11 +24,6 @@ Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& u
                  const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
                  std::optional<std::string_view> fp8);
 
-MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
-                              const at::Scalar& alpha, const at::Scalar& beta,
-                              std::optional<ScalarType> out_dtype);
-
 TensorPair linear_forward(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
                           std::string_view activation, const MaybeTensor& residual, bool mask);
 

@@ -4,6 +4,7 @@
 #include "ops/activations.h"
 #include "ops/checks.h"
 #include "ops/composed.h"
+#include "ops/matmul.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -59,22 +60,19 @@ TensorPair gate_backward(const Tensor& /*grad*/, const Tensor& gate, const Tenso
   return {empty_rows(gate, gate.sym_size(-1)), empty_rows(gate, gate.sym_size(-1))};
 }
 
-MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
-                              const at::Scalar& /*alpha*/, const at::Scalar& /*beta*/,
-                              std::optional<ScalarType> out_dtype) {
-  const CheckedMatmul checked({a, b, or_undefined(bias), or_undefined(aux), or_undefined(c)},
-                              epilogue, out_dtype);
-  return {empty(a, checked.sizes.out, checked.dtype),
-          empty(a, checked.sizes.aux, checked.aux_dtype),
-          empty(a, checked.sizes.sums, checked.dtype), empty(a, {0}, at::kFloat)};
+MatmulOutputs empty_matmul(const MatmulArgs& args) {
+  const CheckedMatmul checked(args);
+  const Tensor& a = args.a;
+  return {
+      empty(a, checked.sizes.out, checked.dtype), empty(a, checked.sizes.aux, checked.aux_dtype),
+      empty(a, checked.sizes.sums, checked.extra_dtype), empty(a, {args.amax ? 1 : 0}, at::kFloat)};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
   m.impl("lt_linear", linear);
-  m.impl("lt_matmul_epilogue", matmul_epilogue);
+  m.impl("lt_matmul_epilogue", matmul_op<empty_matmul>);
   m.impl("_linear_forward", linear_forward);
   m.impl("_linear_backward", linear_backward);
   m.impl("_activate", activate);

@@ -18,8 +18,10 @@ TORCH_LIBRARY(torch_ltmatmul, m) {
       "str activation='silu', Tensor? residual=None, Tensor? gate_bias=None, Tensor? up_bias=None, "
       "Tensor? down_bias=None, *, bool recompute=False, str? fp8=None) -> Tensor");
   def("lt_matmul_epilogue(Tensor a, Tensor b, str epilogue='none', Tensor? bias=None, "
-      "Tensor? aux=None, Tensor? c=None, *, Scalar alpha=1, Scalar beta=1, "
-      "ScalarType? out_dtype=None) -> (Tensor out, Tensor aux, Tensor bias_grad, Tensor amax)");
+      "Tensor? aux=None, Tensor? c=None, Tensor? a_scale=None, Tensor? b_scale=None, "
+      "Tensor? c_scale=None, Tensor? out_scale=None, *, Scalar alpha=1, Scalar beta=1, "
+      "ScalarType? out_dtype=None, bool amax=False, bool fast_accum=False) "
+      "-> (Tensor out, Tensor aux, Tensor bias_grad, Tensor amax)");
 
   // lt_linear, and what its backward needs: the pre-activation, or ReLU's bit mask.
   def("_linear_forward(Tensor input, Tensor weight, Tensor? bias, str activation, "

@@ -7,6 +7,7 @@
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/fp8/network.h"
+#include "ops/matmul.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -112,16 +113,15 @@ Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& u
 }
 
 template <c10::DeviceType kDevice>
-MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
-                              const at::Scalar& alpha, const at::Scalar& beta,
-                              std::optional<ScalarType> out_dtype) {
+MatmulOutputs cast_matmul(const MatmulArgs& given) {
   const Caster cast(kDevice);
-  const auto extra = [&](const MaybeTensor& tensor) {
-    return tensor && tensor->scalar_type() == out_dtype ? tensor : cast(tensor);
-  };
-  return call::matmul_epilogue(cast(a), cast(b), epilogue, extra(bias), extra(aux), extra(c), alpha,
-                               beta, out_dtype);
+  MatmulArgs args = given;
+  args.a = cast(args.a);
+  args.b = cast(args.b);
+  for (Tensor* extra : {&args.bias, &args.aux, &args.c}) {
+    if (extra->defined() && extra->scalar_type() != args.out_dtype) *extra = cast(*extra);
+  }
+  return matmul_epilogue(args);
 }
 
 template <c10::DeviceType kDevice>
@@ -130,7 +130,7 @@ void register_autocast(torch::Library& m) {
   m.impl("lt_linear_fp8", linear_fp8<kDevice>);
   m.impl("lt_mlp", mlp<kDevice>);
   m.impl("lt_gated_mlp", gated_mlp<kDevice>);
-  m.impl("lt_matmul_epilogue", matmul_epilogue<kDevice>);
+  m.impl("lt_matmul_epilogue", matmul_op<cast_matmul<kDevice>>);
 }
 
 }  // namespace

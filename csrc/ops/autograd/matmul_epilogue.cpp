@@ -5,14 +5,13 @@
 #include "ops/activations.h"
 #include "ops/autograd/layer_backward.h"
 #include "ops/composed.h"
-#include "ops/dispatch.h"
+#include "ops/matmul.h"
 
 namespace ltmatmul::ops {
 namespace {
 
 Tensor scaled_product(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
-  return std::get<0>(call::matmul_epilogue(a, b, "none", std::nullopt, std::nullopt, std::nullopt,
-                                           alpha, 1, std::nullopt));
+  return std::get<0>(matmul_epilogue({.a = a, .b = b, .alpha = alpha}));
 }
 
 // The gradient of b. If all batches share it, one long product takes the place of their sum.
@@ -28,33 +27,38 @@ struct MatmulFunction : torch::autograd::Function<MatmulFunction> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* ctx, const Tensor& a, const Tensor& b,
-                               const MaybeTensor& bias, const MaybeTensor& c,
-                               const MaybeTensor& aux, lt::Epilogue name, const at::Scalar& alpha,
-                               const at::Scalar& beta, std::optional<ScalarType> out_dtype) {
+                               const MaybeTensor& /*bias*/, const MaybeTensor& c,
+                               const MaybeTensor& /*aux*/, const MatmulArgs& args) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const lt::EpilogueInfo& epilogue = lt::info(name);
-    const bool gelu = epilogue.is_forward() && epilogue.function == lt::Function::kGeluTanh;
-    const lt::Epilogue keeping =
-        gelu ? lt::epilogue_of(epilogue.function, lt::Aux::kWritten, epilogue.vector) : name;
-    const auto [out, written, sums, amax] =
-        call::matmul_epilogue(a, b, lt::info(keeping).name, bias, aux, c, alpha, beta, out_dtype);
+    const lt::EpilogueInfo& epilogue = parse_epilogue(args.epilogue);
+    const bool scaled = args.a_scale.defined() || args.c_scale.defined();
+    const bool gelu =
+        !scaled && epilogue.is_forward() && epilogue.function == lt::Function::kGeluTanh;
+    MatmulArgs keeping = args;
+    if (gelu)
+      keeping.epilogue =
+          lt::info(lt::epilogue_of(epilogue.function, lt::Aux::kWritten, epilogue.vector)).name;
+    const auto [out, written, sums, amax] = matmul_epilogue(keeping);
 
     ctx->set_materialize_grads(false);
-    ctx->saved_data["epilogue"] = static_cast<int64_t>(name);
-    ctx->saved_data["alpha"] = alpha;
-    ctx->saved_data["beta"] = beta;
+    ctx->saved_data["epilogue"] = static_cast<int64_t>(epilogue.epilogue);
+    ctx->saved_data["scaled"] = scaled;
+    ctx->saved_data["alpha"] = args.alpha;
+    ctx->saved_data["beta"] = args.beta;
     ctx->saved_data["has_c"] = c.has_value();
     ctx->saved_data["shared_b"] = b.dim() == 2;
     ctx->save_for_backward(
         {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b),
          only_if(epilogue.function != lt::Function::kIdentity, gelu ? written : out)});
-    return {out, written, sums};
+    return {out, written, sums, amax};
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const auto& epilogue = lt::info(static_cast<lt::Epilogue>(ctx->saved_data["epilogue"].toInt()));
     TORCH_CHECK(epilogue.is_forward(), "only the forward epilogues are differentiable, but a ",
                 "gradient reached the output of '", epilogue.name, "'");
+    TORCH_CHECK(!ctx->saved_data["scaled"].toBool(),
+                "matmul_epilogue is not differentiable with scales; linear_fp8 is");
     const variable_list saved = ctx->get_saved_variables();
     const auto& [a, b, kept] = std::tie(saved[0], saved[1], saved[2]);
     const at::Scalar alpha = ctx->saved_data["alpha"].toScalar();
@@ -65,7 +69,7 @@ struct MatmulFunction : torch::autograd::Function<MatmulFunction> {
     if (epilogue.function == lt::Function::kGeluTanh && grads[1].defined()) {
       grad = grad.defined() ? grad + grads[1] : grads[1];
     }
-    variable_list result(9);
+    variable_list result(6);
     if (!grad.defined()) return result;
 
     size_t edge = 0;  // autograd numbers only the arguments that were given
@@ -86,35 +90,36 @@ struct MatmulFunction : torch::autograd::Function<MatmulFunction> {
 
 namespace {
 
-MatmulOutputs matmul_epilogue(const Tensor& a, const Tensor& b, std::string_view epilogue,
-                              const MaybeTensor& bias, const MaybeTensor& aux, const MaybeTensor& c,
-                              const at::Scalar& alpha, const at::Scalar& beta,
-                              std::optional<ScalarType> out_dtype) {
+MatmulOutputs tracked_matmul(const MatmulArgs& args) {
   bool native = true;
   bool tracked = false;
-  for (const Tensor* operand :
-       {&a, &b, &or_undefined(bias), &or_undefined(aux), &or_undefined(c)}) {
+  for (const Tensor* operand : {&args.a, &args.b, &args.bias, &args.aux, &args.c}) {
     if (!operand->defined() || !operand->is_floating_point()) continue;
-    native = native && is_native(*operand);
+    native = native && (is_native(*operand) || is_fp8(operand->scalar_type()));
     tracked = tracked || operand->requires_grad();
   }
-  if (!native) return stock_matmul_epilogue(a, b, epilogue, bias, aux, c, alpha, beta, out_dtype);
+  if (!native) return stock_matmul_epilogue(args);
+  for (const Tensor* scale : {&args.a_scale, &args.b_scale, &args.c_scale, &args.out_scale})
+    check_constant("a scale", *scale);
   if (!tracked || !at::GradMode::is_enabled()) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return call::matmul_epilogue(a, b, epilogue, bias, aux, c, alpha, beta, out_dtype);
+    return matmul_epilogue(args);
   }
 
-  const lt::EpilogueInfo& info = parse_epilogue(epilogue);
-  const auto given = [](const MaybeTensor& tensor) { return or_nullopt(or_undefined(tensor)); };
-  const variable_list outputs = MatmulFunction::apply(a, b, given(bias), given(c), given(aux),
-                                                      info.epilogue, alpha, beta, out_dtype);
-  const auto absent = [&](ScalarType dtype) { return a.new_empty({0}, a.options().dtype(dtype)); };
-  return {outputs[0], info.aux == lt::Aux::kWritten ? outputs[1] : absent(outputs[1].scalar_type()),
-          info.writes_sum() ? outputs[2] : absent(outputs[2].scalar_type()), absent(at::kFloat)};
+  const lt::EpilogueInfo& info = parse_epilogue(args.epilogue);
+  const variable_list outputs = MatmulFunction::apply(
+      args.a, args.b, or_nullopt(args.bias), or_nullopt(args.c), or_nullopt(args.aux), args);
+  const auto if_written = [&](bool written, const Tensor& tensor) {
+    return written ? tensor : tensor.new_empty({0});
+  };
+  return {outputs[0], if_written(info.aux == lt::Aux::kWritten, outputs[1]),
+          if_written(info.writes_sum(), outputs[2]), outputs[3].detach()};
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) { m.impl("lt_matmul_epilogue", matmul_epilogue); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) {
+  m.impl("lt_matmul_epilogue", matmul_op<tracked_matmul>);
+}
 
 }  // namespace ltmatmul::ops

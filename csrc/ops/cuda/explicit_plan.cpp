@@ -1,5 +1,8 @@
 // The object behind Python's Plan: one cuBLASLt call, outside the plan cache.
 #include <ATen/cuda/CUDADataType.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/reciprocal.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <torch/custom_class.h>
 
@@ -10,6 +13,7 @@
 #include "lt/plan_cache.h"
 #include "ops/cuda/algorithm_tuning.h"
 #include "ops/cuda/plan_operands.h"
+#include "ops/cuda/plan_scales.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -56,8 +60,8 @@ at::Device device_of(const PlanTensors& examples, std::optional<at::Device> devi
   for (size_t i = 0; i < examples.size(); ++i) {
     if (!examples[i].defined() || examples[i].is_meta()) continue;
     if (!device || (!device->has_index() && examples[i].is_cuda())) device = examples[i].device();
-    TORCH_CHECK(examples[i].device() == *device, "the plan is for ", *device, ", but ",
-                kPlanOperandNames[i], " is ", describe(examples[i]));
+    TORCH_CHECK(examples[i].device() == device, "the plan is for ", device.value_or(at::kCUDA),
+                ", but ", kPlanOperandNames[i], " is ", describe(examples[i]));
   }
   return device.value_or(at::kCUDA);
 }
@@ -71,7 +75,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
   ExplicitPlan(const std::string& epilogue, const Tensors& examples,
                const std::vector<std::optional<ScalarType>>& dtypes,
                const std::optional<std::string>& compute, std::optional<int64_t> max_workspace,
-               std::optional<at::Device> device)
+               std::optional<at::Device> device, bool fast_accum)
       : layouts_(plan_tensors(examples), parse_epilogue(epilogue),
                  {dtypes.at(0), dtypes.at(1), dtypes.at(2)}),
         device_(device_of(plan_tensors(examples), device)),
@@ -80,7 +84,10 @@ class ExplicitPlan : public torch::CustomClassHolder {
                       *max_workspace);
     const ComputeType* compute_type = compute ? &parse_compute(*compute) : nullptr;
     check_scalars(compute_type);
+    describe_scales(layouts_, gemm_);
+    gemm_.fast_accum = fast_accum && layouts_[kAScale].defined();
     refusal_ = describe_gemm(compute_type);
+    if (refusal_.empty()) refusal_ = scale_refusal();
     if (refusal_.empty()) refusal_ = choose(compute_type, max_workspace);
   }
 
@@ -111,33 +118,65 @@ class ExplicitPlan : public torch::CustomClassHolder {
                 "a plan cannot be timed while a CUDA graph is being captured");
     PlanTensors tensors = plan_tensors(operands);
     layouts_.check(tensors, device_);
-    for (const PlanOperand output : {kOut, kAux, kSums}) {
+    for (const PlanOperand output : {kOut, kAux, kSums, kAmax}) {
       if (layouts_.is_written(output)) tensors[output].reset();
     }
     const auto all = algorithms(count);
     const lt::Problem problem = plan()->problem();
+    Gemm gemm = bind(context, tensors, alpha, beta);
+    if (tensors[kCScale].defined()) gemm.c.owner = blank(context, kOut).copy_(tensors[kC]);
+    if (tensors[kOutScale].defined()) gemm.out_multiplier = tensors[kOutScale].reciprocal();
     const auto verdict =
-        time_algorithms(context, problem, bind(context, tensors, alpha, beta), all);
+        time_algorithms(context, problem, runs_by_batch(gemm) ? batch_of(gemm, 0) : gemm, all);
     TORCH_CHECK(verdict, "candidates cannot be compared on operands whose result is not finite");
     plan_ = std::make_shared<lt::Plan>(problem, all[verdict->winner]);
     return verdict->microseconds;
   }
 
-  std::tuple<Tensor, MaybeTensor, MaybeTensor> run(const Tensors& operands, Complex alpha,
-                                                   Complex beta) {
+  std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor> run(const Tensors& operands,
+                                                                Complex alpha, Complex beta) {
     const auto selected = plan();
     PlanTensors tensors = plan_tensors(operands);
     layouts_.check(tensors, device_);
-    void* const workspace = checked_workspace(tensors[kWorkspace], *selected);
+    const int64_t bytes = workspace_bytes(selected->algorithm());
     const Context context(device_, Policy());
-    launch(context, *selected, bind(context, tensors, alpha, beta), {"plan", route()}, workspace);
+    const c10::DataPtr own_workspace = context.scratch(tensors[kWorkspace].defined() ? 0 : bytes);
+    auto* const workspace = static_cast<std::byte*>(
+        tensors[kWorkspace].defined() ? checked_workspace(tensors[kWorkspace], bytes)
+                                      : own_workspace.get());
+    Gemm gemm = bind(context, tensors, alpha, beta);
+
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    if (tensors[kCScale].defined()) {
+      // Before CUDA 13.2 a C scale of zero hangs the GPU (CUB-9627), so the library never sees one.
+      at::mul_out(tensors[kOut], tensors[kC].expand_as(tensors[kOut]), tensors[kCScale].view({}));
+      gemm.c.owner = tensors[kOut];
+    }
+    if (tensors[kOutScale].defined()) {
+      gemm.out_multiplier =
+          at::from_blob(workspace + bytes - kSlot, {}, tensors[kOutScale].options());
+      at::reciprocal_out(gemm.out_multiplier, tensors[kOutScale].view({}));
+    }
+    const bool by_batch = runs_by_batch(gemm);
+    for (int64_t i = 0; i < (by_batch ? gemm.out.batch : 1); ++i) {
+      launch(context, *selected, by_batch ? batch_of(gemm, i) : gemm, {"plan", route()}, workspace);
+    }
     return {tensors[kOut], layouts_.is_written(kAux) ? tensors[kAux] : MaybeTensor(),
-            or_nullopt(tensors[kSums])};
+            or_nullopt(tensors[kSums]), or_nullopt(tensors[kAmax])};
   }
 
  private:
-  static Summary summary_of(const lt::Algorithm& algorithm) {
-    return {lt::to_string(algorithm.config), algorithm.workspace_bytes};
+  // The library multiplies by an output's scale and we divide, so the workspace ends in a slot for
+  // the reciprocal.
+  static constexpr int64_t kSlot = 256;
+
+  [[nodiscard]] int64_t workspace_bytes(const lt::Algorithm& algorithm) const {
+    const auto bytes = static_cast<int64_t>(algorithm.workspace_bytes);
+    return layouts_[kOutScale].defined() ? (bytes + kSlot - 1) / kSlot * kSlot + kSlot : bytes;
+  }
+
+  [[nodiscard]] Summary summary_of(const lt::Algorithm& algorithm) const {
+    return {lt::to_string(algorithm.config), workspace_bytes(algorithm)};
   }
 
   [[nodiscard]] Route route() const {
@@ -159,7 +198,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
   [[nodiscard]] ScalarType scalar_dtype(const ComputeType* compute) const {
     const ScalarType dtype = layouts_[kA].scalar_type();
     const bool in_half = compute != nullptr && compute->type == CUBLAS_COMPUTE_16F;
-    return is_16_bit(dtype) && !in_half ? at::kFloat : dtype;
+    return c10::elementSize(dtype) <= 2 && !in_half ? at::kFloat : dtype;
   }
 
   void check_scalars(const ComputeType* compute) const {
@@ -180,7 +219,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
   std::string describe_gemm(const ComputeType* compute) {
     const ScalarType dtype = layouts_[kA].scalar_type();
     if (compute != nullptr && compute->inputs != c10::toRealValueType(dtype) &&
-        !(compute->type == CUBLAS_COMPUTE_32F && is_16_bit(dtype))) {
+        !(compute->type == CUBLAS_COMPUTE_32F && c10::elementSize(dtype) <= 2)) {
       return c10::str("compute type ", compute->name, " does not take ", name_of(dtype), " inputs");
     }
     const at::IntArrayRef sizes = layouts_[kOut].sizes();
@@ -194,7 +233,9 @@ class ExplicitPlan : public torch::CustomClassHolder {
                                      factor ? Order::kAny : Order::kRowMajor);
       const bool read_in_vectors = member == &Gemm::vector || operand == kAux;
       if (!matrix || layout.numel() == 0 || (layout.is_conj() && !matrix->column_major) ||
-          (read_in_vectors && layouts_.alignment(operand) < 16) ||
+          (read_in_vectors &&
+           (layouts_.alignment(operand) | matrix->batch_stride * layout.element_size()) % 16 !=
+               0) ||
           (operand == kAux && matrix->ld % (layout.scalar_type() == at::kByte ? 16 : 8) != 0)) {
         return c10::str("cuBLASLt cannot take ", kPlanOperandNames[operand],
                         " as it is: ", layout.is_conj() ? "conjugated, " : "", "sizes ",
@@ -206,13 +247,42 @@ class ExplicitPlan : public torch::CustomClassHolder {
     return "";
   }
 
+  std::string scale_refusal() {
+    const bool narrow = layouts_[kAScale].defined();
+    if (layouts_[kCScale].defined()) {
+      if (layouts_[kC].scalar_type() != layouts_[kOut].scalar_type())
+        return "a c_scale needs c to have the output's dtype";
+      gemm_.c = gemm_.out;
+    }
+    if (layouts_[kAmax].defined() && (!is_fp8(gemm_.out.dtype()) || runs_by_batch(gemm_))) {
+      return "cuBLASLt gives an amax only for an FP8 output whose batches share their scales";
+    }
+    for (const PlanOperand operand : {kAScale, kBScale, kOutBlockScale}) {
+      const Tensor& scale = layouts_[operand];
+      if (scale.defined() &&
+          (layouts_.alignment(operand) |
+           (scale.dim() == 3 && scale.size(0) > 1 ? scale.stride(0) * scale.element_size() : 0)) %
+                  16 !=
+              0) {
+        return c10::str(kPlanOperandNames[operand],
+                        " must start on 16 bytes in each batch, as pack_scales makes it");
+      }
+    }
+    if (narrow && std::min({gemm_.a.alignment(), gemm_.b.alignment(), gemm_.c.alignment(),
+                            gemm_.out.alignment()}) < 16) {
+      return c10::str("FP8 operands need rows that start and end on 16 bytes, but got M = ",
+                      gemm_.m(), ", K = ", gemm_.k(), " and N = ", gemm_.n());
+    }
+    return "";
+  }
+
   std::string choose(const ComputeType* compute, std::optional<int64_t> max_workspace) {
     if (!device_.is_cuda()) return c10::str("a plan needs CUDA or meta tensors, but got ", device_);
     if (c10::cuda::device_count() == 0) return "a plan needs a GPU, and there is none";
     const Context context(device_, Policy());
     device_ = context.device();
 
-    lt::Problem problem = problem_of(context, gemm_);
+    lt::Problem problem = problem_of(context, runs_by_batch(gemm_) ? batch_of(gemm_, 0) : gemm_);
     for (lt::Operand* operand :
          {&problem.a, &problem.b, &problem.c, &problem.d, &problem.bias, &problem.aux}) {
       operand->alignment = std::min<int64_t>(operand->alignment, 16);
@@ -233,9 +303,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
     return "";
   }
 
-  [[nodiscard]] void* checked_workspace(const Tensor& workspace, const lt::Plan& selected) const {
-    if (!workspace.defined()) return nullptr;
-    const size_t needed = selected.algorithm().workspace_bytes;
+  [[nodiscard]] void* checked_workspace(const Tensor& workspace, size_t needed) const {
     const auto past_boundary = reinterpret_cast<uintptr_t>(workspace.const_data_ptr()) % 256;
     TORCH_CHECK(workspace.device() == device_ && workspace.is_contiguous() &&
                     workspace.nbytes() >= needed && past_boundary == 0,
@@ -243,6 +311,11 @@ class ExplicitPlan : public torch::CustomClassHolder {
                 " with 256-byte alignment, but got ", describe(workspace), " with strides ",
                 workspace.strides(), ", ", past_boundary, " bytes past such a boundary");
     return workspace.mutable_data_ptr();
+  }
+
+  [[nodiscard]] Tensor blank(const Context& context, PlanOperand operand) const {
+    const Tensor& layout = layouts_[operand];
+    return context.empty_strided(layout.sizes(), layout.strides(), layout.scalar_type());
   }
 
   // The GEMM on these tensors. Missing outputs are allocated and put among them.
@@ -255,15 +328,21 @@ class ExplicitPlan : public torch::CustomClassHolder {
       Tensor& tensor = tensors[operand];
       if (!layout.defined()) continue;
       if (!tensor.defined()) {
-        const auto elements = static_cast<int64_t>(layout.storage().nbytes() / layout.itemsize());
-        tensor = context.empty({elements}, layout.scalar_type());
-        tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes(), layout.strides());
+        tensor = blank(context, operand);
       } else if (layouts_.is_written(operand)) {
         tensor.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
         if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
       }
       (gemm.*member).owner = tensor;
     }
+    TORCH_CHECK_VALUE(
+        alpha != 0.0 || !layouts_[kSums].defined(),
+        "a plan that writes sums needs a nonzero alpha: the library may skip its main loop");
+    if (gemm.amax.defined() && !tensors[kAmax].defined()) tensors[kAmax] = blank(context, kAmax);
+    gemm.amax = tensors[kAmax];
+    gemm.a_scale.values = tensors[kAScale];
+    gemm.b_scale.values = tensors[kBScale];
+    gemm.out_block_scale.values = tensors[kOutBlockScale];
     gemm.alpha = alpha;
     gemm.beta = beta;
     if (tensors[kAlpha].defined()) {
@@ -287,7 +366,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
   m.class_<ExplicitPlan>("_Plan")
       .def(torch::init<std::string, ExplicitPlan::Tensors, std::vector<std::optional<ScalarType>>,
                        std::optional<std::string>, std::optional<int64_t>,
-                       std::optional<at::Device>>())
+                       std::optional<at::Device>, bool>())
       .def("refusal", &ExplicitPlan::refusal)
       .def("selected", &ExplicitPlan::selected)
       .def("candidates", &ExplicitPlan::candidates)

@@ -18,11 +18,8 @@ int64_t values_per_element(ScalarType dtype) { return dtype == at::kFloat4_e2m1f
 
 lt::Operand operand_of(const Matrix& matrix) {
   if (!matrix) return {};
-  const uintptr_t address = matrix.owner.is_meta()
-                                ? matrix.owner.storage_offset() * matrix.owner.itemsize()
-                                : reinterpret_cast<uintptr_t>(matrix.data());
   const uintptr_t batch_step = matrix.batch_stride * matrix.owner.itemsize();
-  const int64_t alignment = lt::alignment_class(address | (batch_step % 16));
+  const int64_t alignment = lt::alignment_class(matrix.address() | (batch_step % 16));
   if (matrix.dtype() == at::kByte) {  // a ReLU mask, whose strides the library counts in bits
     return {CUDA_R_8U, 8 * matrix.ld, 8 * matrix.batch_stride, alignment};
   }

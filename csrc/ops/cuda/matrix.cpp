@@ -64,6 +64,11 @@ void* Matrix::data() const {
   return owner.defined() ? const_cast<void*>(owner.const_data_ptr()) : nullptr;
 }
 
+uintptr_t Matrix::address() const {
+  return owner.is_meta() ? owner.storage_offset() * owner.itemsize()
+                         : reinterpret_cast<uintptr_t>(data());
+}
+
 Matrix Matrix::t() const {
   Matrix transposed = *this;
   std::swap(transposed.rows, transposed.columns);
@@ -74,8 +79,7 @@ Matrix Matrix::t() const {
 int64_t Matrix::alignment() const {
   if (!owner.defined()) return 16;
   const auto steps = static_cast<uintptr_t>(ld | batch_stride | line_length());
-  return int64_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(data()) |
-                                        steps * owner.itemsize() | 16U);
+  return int64_t{1} << std::countr_zero(address() | steps * owner.itemsize() | 16U);
 }
 
 kernels::Extent Matrix::extent() const {

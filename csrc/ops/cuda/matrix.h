@@ -21,6 +21,7 @@ struct Matrix {
   [[nodiscard]] int64_t line_length() const { return column_major ? rows : columns; }
   [[nodiscard]] int64_t lines() const { return column_major ? columns : rows; }
   [[nodiscard]] void* data() const;
+  [[nodiscard]] uintptr_t address() const;  // for a meta tensor, its offset in bytes
   [[nodiscard]] Matrix t() const;
 
   // The largest power of two, up to 16, that divides each line's address and length in bytes.

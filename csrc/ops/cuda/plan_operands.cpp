@@ -40,6 +40,21 @@ bool same_layout(const Tensor& a, const Tensor& b) {
   return true;
 }
 
+// Whether each dimension steps past all that the ones with smaller strides reach.
+bool has_distinct_elements(const Tensor& tensor) {
+  std::vector<std::pair<int64_t, int64_t>> dimensions;
+  for (int64_t i = 0; i < tensor.dim(); ++i) {
+    if (tensor.size(i) > 1) dimensions.emplace_back(tensor.stride(i), tensor.size(i));
+  }
+  std::ranges::sort(dimensions);
+  int64_t reach = 0;
+  for (const auto& [stride, size] : dimensions) {
+    if (stride <= reach) return tensor.numel() == 0;
+    reach += stride * (size - 1);
+  }
+  return true;
+}
+
 std::string describe_layout(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
   return c10::str(tensor.is_conj() ? "conjugated " : "", name_of(tensor.scalar_type()), " ",
@@ -47,20 +62,25 @@ std::string describe_layout(const Tensor& tensor) {
                   "-byte alignment");
 }
 
-void check_dtypes(const PlanTensors& tensors) {
+void check_dtypes(const PlanTensors& tensors, const lt::EpilogueInfo& epilogue) {
   const Tensor& a = tensors[kA];
+  const auto is_narrow = [](const Tensor& tensor) {
+    return is_fp8(tensor.scalar_type()) || tensor.scalar_type() == at::kFloat4_e2m1fn_x2;
+  };
   const auto is_number = [](ScalarType dtype) {
     return is_served(dtype) || dtype == at::kComplexFloat || dtype == at::kComplexDouble;
   };
   for (const PlanOperand operand : {kA, kBias, kAux, kSums}) {
     const Tensor& tensor = tensors[operand];
     TORCH_CHECK(!tensor.defined() || is_number(tensor.scalar_type()) ||
-                    (operand == kAux && tensor.scalar_type() == at::kByte),
+                    (operand == kAux && epilogue.has_mask()) ||
+                    (operand == kA && is_narrow(tensor)),
                 kPlanOperandNames[operand], " must be floating point or complex, but got ",
                 describe_layout(tensor));
   }
-  check_same_kind("b", tensors[kB], "a", a);
-  check_same_kind("c", tensors[kC], "out", tensors[kOut]);
+  if (!is_fp8(a.scalar_type()) || !is_fp8(tensors[kB].scalar_type()))
+    check_same_kind("b", tensors[kB], "a", a);
+  if (!is_narrow(tensors[kOut])) check_same_kind("c", tensors[kC], "out", tensors[kOut]);
 }
 
 }  // namespace
@@ -94,10 +114,12 @@ PlanLayouts::PlanLayouts(const PlanTensors& examples, const lt::EpilogueInfo& ep
     TORCH_CHECK(layout.sizes() == dense.sizes() && layout.scalar_type() == dtype,
                 kPlanOperandNames[output], " must be ", name_of(dtype), " ", dense.sizes(),
                 ", but got ", describe(examples[output]));
-    at::assert_no_internal_overlap(layout);
+    TORCH_CHECK(has_distinct_elements(layout), kPlanOperandNames[output],
+                " must not overlap itself, but got ", describe_layout(layout));
   };
-  settle(kOut, sizes.out, dtypes.out, examples[kA].scalar_type());
-  const ScalarType out_dtype = checked_out_dtype(examples[kA], layouts_[kOut].scalar_type());
+  settle(kOut, sizes.out, dtypes.out, checked_out_dtype(examples[kA], std::nullopt));
+  ScalarType out_dtype = checked_out_dtype(examples[kA], layouts_[kOut].scalar_type());
+  if (is_fp8(out_dtype)) out_dtype = at::kBFloat16;  // for aux and sums
   if (is_written(kAux)) {
     settle(kAux, sizes.aux, epilogue.has_mask() ? at::kByte : dtypes.aux, out_dtype);
   }
@@ -108,7 +130,7 @@ PlanLayouts::PlanLayouts(const PlanTensors& examples, const lt::EpilogueInfo& ep
                 kPlanOperandNames[operand], "_dtype is ", name_of(*dtype), ", but ",
                 kPlanOperandNames[operand], " is ", describe_layout(layouts_[operand]));
   }
-  check_dtypes(layouts_);
+  check_dtypes(layouts_, epilogue);
 }
 
 int64_t PlanLayouts::alignment(PlanOperand operand) const {
@@ -116,7 +138,8 @@ int64_t PlanLayouts::alignment(PlanOperand operand) const {
 }
 
 bool PlanLayouts::is_written(PlanOperand operand) const {
-  return operand == kOut || (operand == kAux && epilogue_->aux == lt::Aux::kWritten) ||
+  return operand == kOut || (operand == kAmax && layouts_[kAmax].defined()) ||
+         (operand == kAux && epilogue_->aux == lt::Aux::kWritten) ||
          (operand == kSums && epilogue_->writes_sum());
 }
 
@@ -134,7 +157,7 @@ void PlanLayouts::check_one(PlanOperand operand, const Tensor& tensor, at::Devic
 
 void PlanLayouts::check(const PlanTensors& tensors, at::Device device) const {
   for (uint8_t i = kA; i < kWorkspace; ++i) check_one(PlanOperand{i}, tensors[i], device);
-  for (const PlanOperand output : {kOut, kAux, kSums, kWorkspace}) {
+  for (const PlanOperand output : {kOut, kAux, kSums, kAmax, kWorkspace}) {
     if (!tensors[output].defined() || (output != kWorkspace && !is_written(output))) continue;
     for (uint8_t other = kA; other <= kWorkspace; ++other) {
       if (other == output || !tensors[other].defined()) continue;

@@ -9,9 +9,28 @@
 namespace ltmatmul::ops {
 
 // The order in which Python passes them.
-enum PlanOperand : uint8_t { kA, kB, kBias, kAux, kC, kOut, kSums, kAlpha, kBeta, kWorkspace };
-inline constexpr std::array<const char*, 10> kPlanOperandNames{
-    "a", "b", "bias", "aux", "c", "out", "bias_grad", "alpha", "beta", "workspace"};
+enum PlanOperand : uint8_t {
+  kA,
+  kB,
+  kBias,
+  kAux,
+  kC,
+  kOut,
+  kSums,
+  kAlpha,
+  kBeta,
+  kAScale,
+  kBScale,
+  kCScale,
+  kOutScale,
+  kOutBlockScale,
+  kAmax,
+  kWorkspace
+};
+inline constexpr std::array<const char*, 16> kPlanOperandNames{
+    "a",     "b",        "bias",    "aux",     "c",       "out",       "bias_grad",
+    "alpha", "beta",     "a_scale", "b_scale", "c_scale", "out_scale", "out_block_scale",
+    "amax",  "workspace"};
 
 using PlanTensors = std::array<Tensor, kPlanOperandNames.size()>;
 

@@ -19,13 +19,13 @@ at::SymDimVector scale_sizes(Grain grain, const c10::SymInt& rows, const c10::Sy
 }
 
 Grain grain_of(const Tensor& scale, const c10::SymInt& rows, const c10::SymInt& columns) {
-  if (scale.dim() == 2) {
-    // Where two layouts have one shape they also have one meaning.
-    for (const Grain grain : {Grain::kRow, Grain::k1x128, Grain::k128x128}) {
-      if (scale.sym_sizes() == c10::SymIntArrayRef(scale_sizes(grain, rows, columns))) return grain;
-    }
+  if (scale.dim() < 2) return scale.sym_numel() == 1 ? Grain::kTensor : Grain::kNone;
+  const c10::SymIntArrayRef sizes = scale.sym_sizes().slice(scale.dim() - 2);
+  // Where two layouts have one shape they also have one meaning.
+  for (const Grain grain : {Grain::kRow, Grain::k1x128, Grain::k128x128}) {
+    if (sizes == c10::SymIntArrayRef(scale_sizes(grain, rows, columns))) return grain;
   }
-  return scale.sym_numel() == 1 ? Grain::kTensor : Grain::kNone;
+  return sizes[0] == 1 && sizes[1] == 1 ? Grain::kTensor : Grain::kNone;
 }
 
 Tensor checked_scale(const char* name, const Tensor& scale, const Tensor& operand) {
@@ -56,7 +56,7 @@ Tensor spread_scale(const Tensor& scale, int64_t rows, int64_t columns) {
   const auto repeat = [](const Tensor& blocks, int64_t dim, int64_t size) {
     return blocks.repeat_interleave(kScaleBlock, dim).narrow(dim, 0, size);
   };
-  return repeat(grain == Grain::k128x128 ? repeat(scale, 0, rows) : scale, 1, columns);
+  return repeat(grain == Grain::k128x128 ? repeat(scale, -2, rows) : scale, -1, columns);
 }
 
 Tensor stock_scale_for(const Tensor& matrix, Grain grain, ScalarType fp8) {
@@ -90,7 +90,7 @@ Tensor stock_to_fp8(const Tensor& values, const Tensor& scale, ScalarType fp8) {
 
 Tensor stock_dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype) {
   const ScalarType wide = at::toOpMathType(dtype);
-  return (data.to(wide) * spread_scale(scale, data.size(0), data.size(1)).to(wide))
+  return (data.to(wide) * spread_scale(scale, data.size(-2), data.size(-1)).to(wide))
       .to(dtype)
       .contiguous();
 }

@@ -1,0 +1,110 @@
+#include "ops/cuda/plan_scales.h"
+
+namespace ltmatmul::ops {
+namespace {
+
+using kernels::Grain;
+
+struct PackedLayout {
+  Grain grain;
+  ScalarType dtype;
+  std::array<int64_t, 2> sizes;
+};
+
+int64_t parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+std::array<PackedLayout, 6> packed_layouts(int64_t rows, int64_t k) {
+  const auto tiled = [&](int64_t block) {
+    return std::array{128 * parts(rows, 128), 4 * parts(parts(k, block), 4)};
+  };
+  return {{{Grain::kTensor, at::kFloat, {1, 1}},
+           {Grain::kRow, at::kFloat, {rows, 1}},
+           {Grain::k1x128, at::kFloat, {parts(k, 128), rows}},
+           {Grain::k128x128, at::kFloat, {parts(rows, 128), 4 * parts(parts(k, 128), 4)}},
+           {Grain::kMxfp8, at::kFloat8_e8m0fnu, tiled(32)},
+           {Grain::kNvfp4, at::kFloat8_e4m3fn, tiled(16)}}};
+}
+
+Scale described(const PlanLayouts& layouts, PlanOperand operand, int64_t rows, int64_t k) {
+  const Tensor& scale = layouts[operand];
+  if (!scale.defined()) return {};
+  if (scale.numel() == 1 && scale.scalar_type() == at::kFloat) return {scale, Grain::kTensor};
+  const Tensor& out = layouts[kOut];
+  const bool batched = scale.dim() == 3 && out.dim() == 3 && scale.size(0) == out.size(0);
+  std::string expected;
+  for (const auto& [grain, dtype, sizes] : packed_layouts(rows, k)) {
+    const Tensor one = batched ? scale.select(0, 0) : scale;
+    if (scale.scalar_type() == dtype && one.sizes() == at::IntArrayRef(sizes) &&
+        one.is_contiguous())
+      return {scale, grain};
+    expected += c10::str(name_of(dtype), " ", at::IntArrayRef(sizes), ", ");
+  }
+  TORCH_CHECK(false, kPlanOperandNames[operand], " must come from pack_scales: one of ", expected,
+              "contiguous and perhaps with one batch dimension, but got ",
+              name_of(scale.scalar_type()), " ", scale.sizes(), " with strides ", scale.strides());
+}
+
+void check_single(const PlanLayouts& layouts, PlanOperand operand, bool applies, const char* what) {
+  const Tensor& tensor = layouts[operand];
+  TORCH_CHECK(
+      !tensor.defined() || (applies && tensor.numel() == 1 && tensor.scalar_type() == at::kFloat),
+      kPlanOperandNames[operand], " must be one float32 element and needs ", what, ", but got ",
+      name_of(tensor.scalar_type()), " ", tensor.sizes());
+}
+
+}  // namespace
+
+void describe_scales(const PlanLayouts& layouts, Gemm& gemm) {
+  const Tensor& a = layouts[kA];
+  const bool narrow = a.itemsize() == 1;
+  for (const PlanOperand operand : {kAScale, kBScale}) {
+    TORCH_CHECK(layouts[operand].defined() == narrow, kPlanOperandNames[operand],
+                " must be given for FP8 and FP4 operands and for no others, but a is ",
+                name_of(a.scalar_type()));
+  }
+  const bool narrow_out = is_fp8(layouts[kOut].scalar_type());
+  check_single(layouts, kCScale, layouts[kC].defined(), "a c");
+  check_single(layouts, kOutScale, narrow_out, "an FP8 output");
+  check_single(layouts, kAmax, true, "nothing else");
+
+  const int64_t m = a.size(-2);
+  const int64_t n = layouts[kB].size(-1);
+  const int64_t k = a.size(-1) * (a.scalar_type() == at::kFloat4_e2m1fn_x2 ? 2 : 1);
+  gemm.a_scale = described(layouts, kAScale, m, k);
+  gemm.b_scale = described(layouts, kBScale, n, k);
+  gemm.out_block_scale = described(layouts, kOutBlockScale, m, n);
+  TORCH_CHECK(
+      !layouts[kOutBlockScale].defined() ||
+          (narrow_out && gemm.out_block_scale.grain >= Grain::kMxfp8),
+      "out_block_scale must have the mxfp8 or nvfp4 layout and needs an FP8 output, but got ",
+      name_of(layouts[kOutBlockScale].scalar_type()), " for ",
+      name_of(layouts[kOut].scalar_type()));
+  gemm.out_multiplier = layouts[kOutScale];
+  gemm.amax = layouts[kAmax];
+}
+
+bool runs_by_batch(const Gemm& gemm) {
+  const auto is_shared = [](const Scale& scale) {
+    return !scale.values.defined() || scale.values.numel() == 1;
+  };
+  return gemm.out.batch > 1 && !(is_shared(gemm.a_scale) && is_shared(gemm.b_scale));
+}
+
+Gemm batch_of(const Gemm& gemm, int64_t index) {
+  Gemm one = gemm;
+  for (Matrix* matrix : {&one.a, &one.b, &one.c, &one.out, &one.vector, &one.aux}) {
+    if (!*matrix) continue;
+    matrix->owner =
+        matrix->owner.as_strided({matrix->lines(), matrix->line_length()}, {matrix->ld, 1},
+                                 matrix->owner.storage_offset() + index * matrix->batch_stride);
+    matrix->batch = 1;
+    matrix->batch_stride = 0;
+  }
+  for (Scale* scale : {&one.a_scale, &one.b_scale, &one.out_block_scale}) {
+    if (scale->values.dim() == 3 && scale->values.numel() > 1)
+      scale->values = scale->values.select(0, index);
+  }
+  return one;
+}
+
+}  // namespace ltmatmul::ops
