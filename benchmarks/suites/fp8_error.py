@@ -41,8 +41,7 @@ def _percent(value: Tensor, reference: Tensor, dim: int | None = None) -> Tensor
 
 
 def _accumulation_errors(input: Tensor, weight: Tensor, scaling: str) -> Cells:
-    blocks = {"block_shape": (1, 128)} if scaling == "block" else {}
-    input8, input_scale = lt.quantize(input, scaling, **blocks)
+    input8, input_scale = lt.quantize(input, scaling, block_shape=(1, 128))
     weight8, weight_scale = lt.quantize(weight, scaling)
     reference = (
         lt.dequantize(input8, input_scale, dtype=torch.float32).double()

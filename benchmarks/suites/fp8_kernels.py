@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from torch import cuda
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile
 
 import torch_ltmatmul as lt
