@@ -27,6 +27,8 @@ torch=$(python -c 'import torch; print(torch.__path__[0])') || exit
 # Kernels keep registers and shared memory in C arrays, which loads and inline PTX fill later.
 cuda_exceptions=-modernize-avoid-c-arrays,-cppcoreguidelines-init-variables
 cuda_exceptions+=,-cppcoreguidelines-pro-type-member-init
+# nvcc may not unroll a range-for, and then moves its array from registers to local memory.
+cuda_exceptions+=,-modernize-loop-convert
 
 check "ruff check" ruff check .
 check "ruff format" ruff format --check .

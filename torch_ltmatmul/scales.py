@@ -73,5 +73,8 @@ def pack_scales(scale: Tensor, layout: str) -> Tensor:
     if layout == "1x128":
         return _aligned(scale.mT)
     if layout == "128x128":
-        return _padded(scale, 1, 4)
+        # The last block fills the padding. With four rows and one block the shape is also that of
+        # "1x128", and then both readings agree.
+        columns = scale.shape[-1]
+        return torch.cat([scale, *[scale[..., -1:]] * (-columns % 4)], -1).contiguous()
     return _aligned(scale) if scale.dtype == torch.float32 else _tiled(scale)

@@ -72,11 +72,12 @@ __device__ bool computes(const CastOutput& output, Grain grain) {
          (output.transposed.dynamic && output.transposed.grain == grain);
 }
 
-template <typename T, Producer kProducer>
-constexpr int kBlocksPerSm = sizeof(T) == 2 && kProducer == Producer::kCopy ? 3 : 2;
+constexpr int blocks_per_sm(size_t element_bytes, Producer producer) {
+  return element_bytes == 2 && producer == Producer::kCopy ? 3 : 2;
+}
 
 template <typename T, bool kAligned, Producer kProducer>
-__global__ void __launch_bounds__(kThreads, (kBlocksPerSm<T, kProducer>))
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(sizeof(T), kProducer))
     maxima_kernel(const __grid_constant__ Cast args, const __grid_constant__ Scratch scratch) {
   using Values = Tile<T, kAligned, kProducer>;
   __shared__ Maxima maxima[Values::kOutputs];
@@ -201,7 +202,7 @@ __device__ void write_sums(const C (&values)[kChunk], const Cast& args, float* p
   for (int j = 0; j < kChunk; ++j) {
     float sum = 0;
 #pragma unroll
-    for (const C& row : values) sum += row[j];
+    for (int i = 0; i < kChunk; ++i) sum += values[i][j];
     shared.sums[place.y][place.x * kChunk + j] = sum;
   }
   __syncthreads();
@@ -239,7 +240,7 @@ __device__ void write_output(C (&values)[kChunk], const Cast& args, const CastOu
 }
 
 template <typename T, bool kAligned, Producer kProducer>
-__global__ void __launch_bounds__(kThreads, (kBlocksPerSm<T, kProducer>))
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(sizeof(T), kProducer))
     cast_kernel(const __grid_constant__ Cast args, const __grid_constant__ Scratch scratch) {
   using Values = Tile<T, kAligned, kProducer>;
   __shared__ Shared shared;

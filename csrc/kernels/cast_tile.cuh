@@ -23,7 +23,9 @@ struct TilePlace : Columns {
     width = static_cast<int>(min(int64_t{kChunk}, extent.columns - column));
   }
 
-  [[nodiscard]] __device__ int64_t row(int i) const { return tile_row * kTile + y * kChunk + i; }
+  [[nodiscard]] __device__ int64_t row(int i) const {
+    return tile_row * kTile + int64_t{y} * kChunk + i;
+  }
 };
 
 // Values outside the matrix are zero.
@@ -97,10 +99,9 @@ struct Tile {
 template <typename C>
 __device__ void keep_packed(C (&values)[kChunk]) {
 #pragma unroll
-  for (C& row : values) {
-#pragma unroll
-    for (uint4& word : row.words)
-      asm volatile("" : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w));
+  for (int i = 0; i < kChunk * C::kWords; ++i) {
+    uint4& word = values[i / C::kWords].words[i % C::kWords];  // NOLINT(misc-const-correctness)
+    asm volatile("" : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w));
   }
 }
 

@@ -15,11 +15,11 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
 constexpr int kWeightRows = 32;  // a block's; fewer would make the input's L2 traffic the limit
 constexpr int kGroups = kWeightRows / 8;
-constexpr int kStep = 64;  // of k, for the four lanes that share a row
-constexpr int kSteps = 4;  // in flight together
+constexpr int kStep = 64;          // of k, for the four lanes that share a row
+constexpr int kSteps = 2;          // in flight together
+constexpr int64_t kWindow = 2048;  // of each row, on its way to L2 ahead of the warps
 
 template <typename T>
 __device__ unsigned widen(unsigned two_bytes) {
@@ -81,38 +81,33 @@ class Warp {
     }
   }
 
-  // L2 is coherent, so this may run before the previous kernel has finished.
-  __device__ void prefetch(int64_t start) const {
-    const int64_t k = start + int64_t{threadIdx.x % 4} * kStep;
-    if (k >= k_) return;
-#pragma unroll
-    for (const uint8_t* row : weights_) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + k));
-  }
-
   __device__ void accumulate(int64_t start) {
-    const int64_t first = start + int64_t{threadIdx.x % 4} * 16;
     uint4 weights[kSteps][kGroups] = {};
+    uint4 inputs[kSteps][kTokenTiles][2] = {};
 #pragma unroll
     for (int64_t step = 0; step < kSteps; ++step) {
-      if (first + step * kStep >= k_) continue;
+      const int64_t k = start + step * kStep + int64_t{threadIdx.x % 4} * 16;
+      if (k >= k_) continue;
 #pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        weights[step][i] = load_weights(weights_[i] + first + step * kStep);
+      for (int i = 0; i < kGroups; ++i) weights[step][i] = load_weights(weights_[i] + k);
+#pragma unroll
+      for (int i = 0; i < 2 * kTokenTiles; ++i) {
+        inputs[step][i / 2][i % 2] = reinterpret_cast<const uint4*>(inputs_[i / 2] + k)[i % 2];
       }
     }
+    __syncwarp();  // keeps all loads ahead of the first product
 #pragma unroll
-    for (int64_t step = 0; step < kSteps; ++step) use(weights[step], first + step * kStep);
+    for (int step = 0; step < kSteps; ++step) use(weights[step], inputs[step]);
   }
 
  private:
-  __device__ void use(const uint4 (&vectors)[kGroups], int64_t k) {
+  __device__ void use(const uint4 (&vectors)[kGroups], const uint4 (&tokens)[kTokenTiles][2]) {
     Words weights[kGroups];
     memcpy(weights, vectors, sizeof(weights));
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const auto* source = reinterpret_cast<const uint4*>(inputs_[tile] + k);
-      const uint4 low = k < k_ ? source[0] : uint4{};
-      const uint4 high = k < k_ ? source[1] : uint4{};
+      const uint4 low = tokens[tile][0];
+      const uint4 high = tokens[tile][1];
       const uint2 inputs[] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
 #pragma unroll
       for (int i = 0; i < 4 * kGroups / 2; ++i) {
@@ -129,9 +124,25 @@ class Warp {
   const T* inputs_[kTokenTiles];
 };
 
-template <typename T, int kTokenTiles>
-__global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
-  constexpr int kTokens = 8 * kTokenTiles;
+// The copy engine keeps memory busy while the warps convert and multiply. L2 is coherent, so this
+// may run before the previous kernel has finished.
+__device__ void prefetch([[maybe_unused]] const Decode& args, [[maybe_unused]] int64_t first_row,
+                         [[maybe_unused]] int64_t start, [[maybe_unused]] int64_t length) {
+#if __CUDA_ARCH__ >= 900
+  // A warp issues these one lane at a time, so the rows are dealt out to all warps.
+  const unsigned index = threadIdx.x % 32 * (blockDim.x / 32) + threadIdx.x / 32;
+  const int64_t row = first_row + index;
+  if (index >= kWeightRows || row >= args.extent.columns || start >= args.k) return;
+  const auto* address =
+      static_cast<const uint8_t*>(args.weight.data) + row * args.weight.ld + start;
+  const auto bytes = static_cast<unsigned>(min(length, args.k - start));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+template <typename T, int kTokenTiles, unsigned kWarps>
+__global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) decode_kernel(Decode args) {
+  constexpr unsigned kTokens = 8 * kTokenTiles;
   constexpr int64_t kWarpSpan = kSteps * kStep;
   __shared__ float partial[kWarps][kTokens][kWeightRows + 4];
   // Blocks that share weights run side by side, so the later ones find them in L2.
@@ -141,11 +152,11 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
   const unsigned warp_index = threadIdx.x / 32;
 
   Warp<T, kTokenTiles> warp(args, first_row, first_token);
-  warp.prefetch(warp_index * kWarpSpan);
+  prefetch(args, first_row, 0, kWindow);
   await_previous_kernel();
-  for (int64_t k = warp_index * kWarpSpan; k < args.k; k += kWarps * kWarpSpan) {
-    warp.prefetch(k + kWarps * kWarpSpan);
-    warp.accumulate(k);
+  for (int64_t k = 0; k < args.k; k += kWarps * kWarpSpan) {
+    prefetch(args, first_row, k + kWindow, kWarps * kWarpSpan);
+    warp.accumulate(k + warp_index * kWarpSpan);
   }
 
   const unsigned lane = threadIdx.x % 32;
@@ -171,13 +182,19 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
   }
 }
 
+template <typename T, int kTokenTiles>
+cudaError_t run_tiles(const Decode& args, const Queue& queue) {
+  const int64_t blocks = ceil_div(args.extent.columns, kWeightRows) *
+                         ceil_div(args.extent.rows, int64_t{8} * kTokenTiles);
+  // A block that has its multiprocessor to itself needs more warps to hide latency.
+  if (blocks <= queue.multiprocessors)
+    return launch(decode_kernel<T, kTokenTiles, 16>, blocks, dim3(512), queue, args);
+  return launch(decode_kernel<T, kTokenTiles, 8>, blocks, dim3(256), queue, args);
+}
+
 template <typename T>
 cudaError_t run(const Decode& args, const Queue& queue) {
-  const bool few = args.extent.rows <= 8;
-  const int64_t blocks =
-      ceil_div(args.extent.columns, kWeightRows) * ceil_div(args.extent.rows, few ? 8 : 16);
-  return launch(few ? decode_kernel<T, 1> : decode_kernel<T, 2>, blocks, dim3(kThreads), queue,
-                args);
+  return args.extent.rows <= 8 ? run_tiles<T, 1>(args, queue) : run_tiles<T, 2>(args, queue);
 }
 
 }  // namespace

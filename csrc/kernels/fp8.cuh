@@ -31,7 +31,7 @@ struct Divisor {
 
   __device__ float divide(float x) const {
     const float estimate = x * reciprocal;
-    return fmaf(fmaf(-estimate, value, x), reciprocal, estimate);
+    return fmaf(-fmaf(estimate, value, -x), reciprocal, estimate);  // these signs keep a -0
   }
 };
 

@@ -7,9 +7,11 @@ namespace ltmatmul::lt {
 
 void Plan::launch(const Pointers& pointers, cudaStream_t stream) const {
   Operation operation(problem_, pointers);
+  // Without c the output stands in for it, unless it is FP8 and so has another layout.
+  const void* stand_in = element_bytes(problem_.d.type) == 1 ? nullptr : pointers.d;
   require(cublasLtMatmul(handle_for(problem_.device), operation.handle(), pointers.alpha,
                          pointers.a, &layouts_.a, pointers.b, &layouts_.b, pointers.beta,
-                         problem_.c.present() ? pointers.c : pointers.d, &layouts_.c, pointers.d,
+                         problem_.c.present() ? pointers.c : stand_in, &layouts_.c, pointers.d,
                          &layouts_.d, &algorithm_.opaque, pointers.workspace,
                          algorithm_.workspace_bytes, stream),
           "cublasLtMatmul", &problem_);

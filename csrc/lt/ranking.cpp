@@ -42,7 +42,9 @@ bool rounds_partial_sums(const Problem& problem, const Config& config) {
 // For a few tokens, splitting K to occupy all multiprocessors costs more in its second kernel than
 // it gains: a quarter of them, in clusters of four, already draw the full memory bandwidth.
 std::optional<Config> unsplit(const Problem& problem, Config config) {
-  if (problem.n > 64 || problem.m < 2048 || config.splits > 4) return std::nullopt;
+  // Over a long K, the H200's faster memory does repay the split.
+  const bool long_k = problem.k > 6144 && problem.batch_invariant == 0;
+  if (problem.n > 64 || problem.m < 2048 || config.splits > 4 || long_k) return std::nullopt;
   config.splits = 1;
   config.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
   config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;

@@ -26,12 +26,15 @@ bool same_bits(const Problem& problem, const Config& a, const Config& b) {
          a.splits == b.splits && a.reduction == b.reduction && a.stages == b.stages;
 }
 
-// These kernels take any token count, so only the filter need see the exact one. The library's own
-// check would add a tenth to the host time of a new count, and the launch repeats it anyway.
+// With aligned sizes these kernels take any token count, so only the filter need see the exact one.
+// The library's own check would add a tenth to the host time of a new count, and the launch repeats
+// it anyway.
 bool serves_fewer_tokens(const Problem& problem, const Algorithm& algorithm) {
   const Config& config = algorithm.config;
-  return problem.measured_gpu != 0 && problem.a_scale == 0 && config.id == kHopperFamily &&
-         !config.splits_k() && algorithm.workspace_bytes == 0 && !hazard(problem, config);
+  const bool aligned = problem.tokens == Tokens::kN && (problem.m | problem.k) % 8 == 0;
+  return problem.measured_gpu != 0 && aligned && problem.a_scale == 0 &&
+         config.id == kHopperFamily && !config.splits_k() && algorithm.workspace_bytes == 0 &&
+         !hazard(problem, config);
 }
 
 Problem without_split_k(Problem problem) {

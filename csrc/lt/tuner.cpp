@@ -37,7 +37,7 @@ class Event {
 
 double median(Samples samples) {
   const auto middle = samples.begin() + static_cast<std::ptrdiff_t>(samples.size() / 2);
-  std::nth_element(samples.begin(), middle, samples.end());
+  std::ranges::nth_element(samples, middle);
   return *middle;
 }
 

@@ -15,7 +15,8 @@ namespace {
 Tensor activate_and_add(const Tensor& pre, std::string_view activation,
                         const MaybeTensor& residual) {
   const Tensor out = apply_activation(pre, parse_activation(activation));
-  return or_undefined(residual).defined() ? out + *residual : out;
+  const Tensor& addend = or_undefined(residual);
+  return addend.defined() ? out + addend : out;
 }
 
 Tensor stock_linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,

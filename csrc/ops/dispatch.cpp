@@ -6,11 +6,11 @@ namespace ltmatmul::ops::call {
 namespace {
 
 // The handle of the op that `kCaller` stands for, which has the same signature.
-template <auto& kCaller>
+template <auto* kCaller>
 const auto& handle(const char* name) {
   static const auto typed = c10::Dispatcher::singleton()
                                 .findSchemaOrThrow(name, "")
-                                .typed<std::remove_reference_t<decltype(kCaller)>>();
+                                .typed<std::remove_pointer_t<decltype(kCaller)>>();
   return typed;
 }
 

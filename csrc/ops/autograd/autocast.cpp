@@ -42,8 +42,8 @@ class Caster {
   // A wider residual, such as a transformer's fp32 stream, keeps its precision: it is added
   // afterwards, with type promotion.
   template <typename Op>
-  Tensor with_residual(const Tensor& input, const MaybeTensor& residual, Op op,
-                       std::optional<ScalarType> out_dtype = std::nullopt) const {
+  [[nodiscard]] Tensor with_residual(const Tensor& input, const MaybeTensor& residual, Op op,
+                                     std::optional<ScalarType> out_dtype = std::nullopt) const {
     const Tensor cast = (*this)(input);
     const Tensor& addend = or_undefined(residual);
     if (!addend.defined() || addend.scalar_type() == out_dtype.value_or(cast.scalar_type()))

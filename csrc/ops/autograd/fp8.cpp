@@ -45,6 +45,8 @@ class Backward {
   }
 
   variable_list run(const Tensor& grad_output) {
+    // Not before the saved tensors are unpacked: a checkpoint recomputes them with history.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
     Tensor grad = grad_output;
     if (layers_ > 1) {
       const size_t last = layers_ - 1;
@@ -167,7 +169,6 @@ struct Fp8Function : torch::autograd::Function<Fp8Function> {
     TORCH_CHECK(!at::GradMode::is_enabled() && is_native(grads[0]),
                 "an FP8 layer has no double backward (create_graph=True), and takes no batched or "
                 "dual gradients");
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
     variable_list result =
         grads[0].defined() ? Backward(ctx).run(grads[0]) : Memo(ctx).of_given({});
     result.emplace_back();  // for the network

@@ -55,15 +55,18 @@ constexpr std::array<std::pair<PlanOperand, Matrix Gemm::*>, 7> kMatrices{{{kA, 
 constexpr int64_t kMostCandidates = 128;
 
 // The GPU of the real examples, else the one asked for. Its index may be open.
-at::Device device_of(const PlanTensors& examples, std::optional<at::Device> device) {
-  TORCH_CHECK_VALUE(!device || device->is_cuda(), "a plan needs a CUDA device, but got ", *device);
+at::Device device_of(const PlanTensors& examples, std::optional<at::Device> asked) {
+  at::Device device = asked.value_or(at::kCUDA);
+  TORCH_CHECK_VALUE(device.is_cuda(), "a plan needs a CUDA device, but got ", device);
+  bool open = !asked;
   for (size_t i = 0; i < examples.size(); ++i) {
     if (!examples[i].defined() || examples[i].is_meta()) continue;
-    if (!device || (!device->has_index() && examples[i].is_cuda())) device = examples[i].device();
-    TORCH_CHECK(examples[i].device() == device, "the plan is for ", device.value_or(at::kCUDA),
-                ", but ", kPlanOperandNames[i], " is ", describe(examples[i]));
+    if (open || (device == at::kCUDA && examples[i].is_cuda())) device = examples[i].device();
+    open = false;
+    TORCH_CHECK(examples[i].device() == device, "the plan is for ", device, ", but ",
+                kPlanOperandNames[i], " is ", describe(examples[i]));
   }
-  return device.value_or(at::kCUDA);
+  return device;
 }
 
 class ExplicitPlan : public torch::CustomClassHolder {
@@ -149,13 +152,13 @@ class ExplicitPlan : public torch::CustomClassHolder {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     if (tensors[kCScale].defined()) {
       // Before CUDA 13.2 a C scale of zero hangs the GPU (CUB-9627), so the library never sees one.
-      at::mul_out(tensors[kOut], tensors[kC].expand_as(tensors[kOut]), tensors[kCScale].view({}));
+      at::mul_out(tensors[kOut], tensors[kC].expand_as(tensors[kOut]), tensors[kCScale].view({1}));
       gemm.c.owner = tensors[kOut];
     }
     if (tensors[kOutScale].defined()) {
       gemm.out_multiplier =
-          at::from_blob(workspace + bytes - kSlot, {}, tensors[kOutScale].options());
-      at::reciprocal_out(gemm.out_multiplier, tensors[kOutScale].view({}));
+          at::from_blob(workspace + bytes - kSlot, {1}, tensors[kOutScale].options());
+      at::reciprocal_out(gemm.out_multiplier, tensors[kOutScale].view({1}));
     }
     const bool by_batch = runs_by_batch(gemm);
     for (int64_t i = 0; i < (by_batch ? gemm.out.batch : 1); ++i) {

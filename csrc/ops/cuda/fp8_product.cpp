@@ -30,7 +30,7 @@ Matrix row_major(const Matrix& matrix) {
 
 // Row-major with aligned rows of k elements.
 Matrix with_rows_of(const Matrix& given, int64_t k) {
-  const Matrix matrix = row_major(given);
+  Matrix matrix = row_major(given);
   if (matrix.columns == k && matrix.alignment() == 16) return matrix;
   const Tensor padded = at::constant_pad_nd(bytes_of(matrix), {0, k - matrix.columns});
   return matrix_of(padded.contiguous().view(matrix.dtype()));

@@ -144,16 +144,16 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
 
   Tensor grad_bias;
   const bool left_to_bgradb = input && context.policy().bias_gradient == Route::kBgradB;
-  const SumsDtype sums = bias_grad ? SumsDtype(parameter_dtype) : SumsDtype();
-  const SumsDtype early_sums = left_to_bgradb ? SumsDtype() : sums;
+  const SumsDtype sums_dtype = bias_grad ? SumsDtype(parameter_dtype) : SumsDtype();
+  const SumsDtype kernel_sums = left_to_bgradb ? SumsDtype() : sums_dtype;
   if (next_weight) {
-    Results results =
-        hidden_gradient(context, grad, matrix_of(*next_weight), derivative, sums, early_sums);
+    Results results = hidden_gradient(context, grad, matrix_of(*next_weight), derivative,
+                                      sums_dtype, kernel_sums);
     grad = matrix_of(results[0]);
     grad_bias = std::move(results[1]);
   } else if (saved) {
     Matrix grad_pre = empty_matrix(context, grad.rows, grad.columns, grad.dtype());
-    grad_bias = derive_and_sum(context, grad, derivative, grad_pre, early_sums);
+    grad_bias = derive_and_sum(context, grad, derivative, grad_pre, kernel_sums);
     grad = std::move(grad_pre);
   }
 

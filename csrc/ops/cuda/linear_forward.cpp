@@ -6,6 +6,7 @@
 #include "ops/composed.h"
 #include "ops/cuda/product.h"
 #include "ops/cuda/rules.h"
+#include "ops/fp8/cast.h"
 #include "ops/fp8/steps.h"
 
 namespace ltmatmul::ops {
@@ -97,13 +98,13 @@ TensorPair run_layer(const Context& context, Gemm& layer, Tail tail) {
   }
   if (activation == Activation::kNone && !layer.vector && !layer.c) {
     multiply(context, layer, {tail.op});
-    return {std::move(layer.out.owner), {}};
+    return {std::move(layer.out.owner), Tensor()};
   }
 
   // Nothing beats the GEMM at adding bias and residual, so the commonest call skips the choice.
   if (activation == Activation::kNone && context.policy().forward != Route::kUnfused &&
       run_fused(context, layer, activation, tail.op)) {
-    return {std::move(layer.out.owner), {}};
+    return {std::move(layer.out.owner), Tensor()};
   }
 
   const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
@@ -143,11 +144,12 @@ TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias
 TensorPair forward_fp8(const Fp8Gemm& args) {
   constexpr std::array kOps{"forward", "grad_input", "grad_weight"};
   const Context context(args.a.data.device(), backward_policy(args.policy));
+  const Quantized b = without_padding(args.b);
   Gemm layer{.a = matrix_of(args.a.data),
              .b = matrix_of(args.b.data).t(),
              .tokens = args.role == Role::kGradWeight ? Tokens::kInner : Tokens::kRows,
              .a_scale = {args.a.scale, grain_of(args.a)},
-             .b_scale = {args.b.scale, grain_of(args.b)},
+             .b_scale = {b.scale, grain_of(b)},
              .fast_accum = args.fast_accum};
   return run_layer(
       context, layer,

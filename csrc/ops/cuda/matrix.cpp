@@ -129,7 +129,11 @@ Matrix as_batch(const Tensor& tensor, at::IntArrayRef batch_sizes, Order order) 
   at::DimVector sizes(batch_sizes);
   sizes.append({tensor.size(-2), tensor.size(-1)});
   const bool shared = tensor.numel() == tensor.size(-2) * tensor.size(-1);
-  return as_batch((shared ? tensor : tensor.expand(sizes)).contiguous(), batch_sizes, order);
+  auto copy = view_batch((shared ? tensor : tensor.expand(sizes)).contiguous(), batch_sizes, order);
+  if (!copy)
+    C10_THROW_ERROR(Error,
+                    c10::str("cannot lay out ", tensor.sizes(), " in batches of ", batch_sizes));
+  return std::move(*copy);
 }
 
 Matrix empty_like(const Context& context, const Matrix& like, int64_t rows, int64_t columns) {

@@ -89,7 +89,7 @@ PlanTensors plan_tensors(const std::vector<MaybeTensor>& tensors) {
   PlanTensors result;
   TORCH_CHECK(tensors.size() == result.size(), "a plan takes ", result.size(), " tensors, but got ",
               tensors.size());
-  std::transform(tensors.begin(), tensors.end(), result.begin(), or_undefined);
+  std::ranges::transform(tensors, result.begin(), or_undefined);
   return result;
 }
 
@@ -103,7 +103,7 @@ PlanLayouts::PlanLayouts(const PlanTensors& examples, const lt::EpilogueInfo& ep
       check_matmul_sizes({examples[kA], examples[kB], examples[kBias],
                           is_written(kAux) ? none : examples[kAux], examples[kC]},
                          epilogue);
-  std::transform(examples.begin(), examples.end(), layouts_.begin(), layout_of);
+  std::ranges::transform(examples, layouts_.begin(), layout_of);
 
   const auto settle = [&](PlanOperand output, const at::SymDimVector& wanted,
                           std::optional<ScalarType> asked, ScalarType fallback) {

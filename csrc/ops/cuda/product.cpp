@@ -167,11 +167,11 @@ bool runs_aligned(const Context& context, const Gemm& gemm) {
 }
 
 Matrix with_padding(const Context& context, const Matrix& matrix) {
-  if (matrix.column_major) return with_padding(context, matrix.t()).t();
-  Matrix padded = resized(context, matrix, matrix.rows, round_up(matrix.columns));
-  padded.zeros = padded.columns - matrix.columns;
-  padded.columns = matrix.columns;
-  return padded;
+  const Matrix lines = matrix.column_major ? matrix.t() : matrix;
+  Matrix padded = resized(context, lines, lines.rows, round_up(lines.columns));
+  padded.zeros = padded.columns - lines.columns;
+  padded.columns = lines.columns;
+  return matrix.column_major ? padded.t() : padded;
 }
 
 // The kernel alone, for its tests and its benchmark.

@@ -15,7 +15,7 @@ template <typename Visitor>
 void for_each_computed(CastResults& results, const CastRequest& request, Visitor visit) {
   const bool straight = request.straight != Grain::kNone;
   const bool transposed = request.transposed != Grain::kNone;
-  for (size_t i = 0; i < (request.producer == Producer::kGateBackward ? 2 : 1); ++i) {
+  for (size_t i = 0; i < (request.producer == Producer::kGateBackward ? 2U : 1U); ++i) {
     CastResult& result = results[i];
     result.straight.scale =
         result.straight.scale.defined() ? result.straight.scale : request.straight_scale;
@@ -62,6 +62,13 @@ CastResults cast_fp8(at::TensorList operands, const CastRequest& request) {
   return results;
 }
 
+Quantized without_padding(const Quantized& matrix) {
+  const c10::SymInt blocks = blocks_in(matrix.data.sym_size(1));
+  if (matrix.scale.dim() < 2 || matrix.scale.sym_size(1) <= blocks || matrix.scale.numel() == 1)
+    return matrix;
+  return {matrix.data, matrix.scale.narrow_symint(1, 0, blocks)};
+}
+
 CastResults allocate_results(const Tensor& operand, const CastRequest& request,
                              Allocator allocate) {
   const std::array<c10::SymInt, 2> sides{rows_of(operand), operand.sym_size(-1)};
@@ -74,8 +81,10 @@ CastResults allocate_results(const Tensor& operand, const CastRequest& request,
       tensor = allocate({rows, padded}, {padded.max(1), 1}, request.dtype);
     } else if (part == Part::kScale) {
       const Grain grain = transposed ? request.transposed : request.straight;
-      const at::SymDimVector sizes = scale_sizes(grain, rows, columns);
-      tensor = allocate(sizes, scale_strides(grain, sizes), at::kFloat);
+      at::SymDimVector sizes = scale_sizes(grain, rows, columns);
+      const at::SymDimVector strides = scale_strides(grain, sizes);
+      if (transposed && grain == Grain::k128x128) sizes[1] = strides[0];  // see without_padding
+      tensor = allocate(sizes, strides, at::kFloat);
     } else {
       tensor = allocate({columns}, {1}, request.sums.value_or(at::kFloat));
     }

@@ -42,6 +42,10 @@ using CastResults = std::array<CastResult, 2>;  // the second is kGateBackward's
 // Calls the op.
 CastResults cast_fp8(at::TensorList operands, const CastRequest& request);
 
+// A transposed 128x128 scale shows cuBLASLt's padding as extra columns. It is saved for backward,
+// and were it not contiguous, torch.compile would specialise on its number of token blocks.
+Quantized without_padding(const Quantized& matrix);
+
 using Allocator =
     c10::function_ref<Tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, ScalarType)>;
 CastResults allocate_results(const Tensor& operand, const CastRequest& request, Allocator allocate);

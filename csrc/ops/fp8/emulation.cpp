@@ -31,9 +31,11 @@ Tensor meta_dequantize(const Tensor& data, const Tensor& /*scale*/, ScalarType d
   return empty(data, data.sym_sizes(), dtype);
 }
 
-void fill(const Quantized& target, const Tensor& values, Grain grain, bool dynamic,
+void fill(const Quantized& padded, const Tensor& values, Grain grain, bool dynamic,
           ScalarType fp8) {
   if (grain == Grain::kNone) return;
+  if (dynamic) padded.scale.zero_();
+  const Quantized target = padded.data.defined() ? without_padding(padded) : padded;
   if (dynamic) target.scale.copy_(stock_scale_for(values, grain, fp8));
   if (!target.data.defined()) return;
   const Tensor scale = spread_scale(target.scale, values.size(0), values.size(1));
@@ -62,7 +64,8 @@ TensorPair cpu_gemm(const Fp8Gemm& gemm) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t k = std::min(gemm.a.data.size(1), gemm.b.data.size(1));
   const auto real = [&](const Quantized& operand) {
-    return stock_dequantize(operand.data, operand.scale, at::kFloat).narrow(1, 0, k);
+    return stock_dequantize(operand.data, without_padding(operand).scale, at::kFloat)
+        .narrow(1, 0, k);
   };
   Tensor pre = real(gemm.a).mm(real(gemm.b).t()).view_symint(gemm.sizes);
   if (gemm.bias.defined()) pre.add_(gemm.bias);
