@@ -1,5 +1,6 @@
 // Scales that span several tiles take two kernels before the cast: one writes each tile's maxima,
-// and one reduces them. Nothing needs zeroing, and nothing is kept between calls.
+// and one reduces them, unless they are so few that each block of the cast can. Nothing needs
+// zeroing, and nothing is kept between calls.
 #include "kernels/cast_tile.cuh"
 
 namespace ltmatmul::kernels {
@@ -16,6 +17,8 @@ struct Reduction {
 struct Scratch {
   Reduction reductions[2][2];
   float* sums[2] = {};
+  bool has_maxima = false;
+  bool cast_reduces = false;  // each output then has one tensor scale to compute
 };
 
 struct ScratchLayout {
@@ -45,6 +48,12 @@ struct ScratchLayout {
         scratch.sums[i] = reinterpret_cast<float*>(take(down * args.extent.columns));
       }
     }
+    constexpr int64_t kMostTilesForCast = 2048;
+    const auto& [straight, transposed] = scratch.reductions[0];
+    const Grain grain = (straight.width > 0 ? args.first.straight : args.first.transposed).grain;
+    scratch.has_maxima = widest > 0;
+    scratch.cast_reduces = straight.width + transposed.width == 1 && grain == Grain::kTensor &&
+                           down * across > 0 && down * across <= kMostTilesForCast;
   }
 };
 
@@ -134,10 +143,27 @@ __global__ void __launch_bounds__(kScaleThreads)
 
 struct Shared {
   Maxima maxima;
+  unsigned of_tensor;
   Divisor divisors[2][kTile];  // of the rows, and of the columns
   uint2 transposed[kTile][kLanes];
   float sums[kLanes][kTile];
 };
+
+// The tensor scale from all tiles' maxima. All of the block's threads call this.
+__device__ float reduced_scale(const Reduction& reduction, bool e5m2, unsigned& largest) {
+  if (threadIdx.x == 0) largest = 0;
+  unsigned size = 0;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < reduction.depth; i += kThreads)
+    size = max(size, reduction.partials[i]);
+  size = __reduce_max_sync(~0U, size);
+  __syncthreads();
+  if (threadIdx.x % warpSize == 0) atomicMax(&largest, size);
+  __syncthreads();
+  const float scale = scale_for(largest, e5m2);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *reduction.scales = scale;
+  return scale;
+}
 
 // The scale of this thread's line. Block scales are made here; all others are in memory by now.
 __device__ float line_scale(const Fp8Target& target, const Line& line, const Maxima& maxima,
@@ -215,13 +241,18 @@ __device__ void write_sums(const C (&values)[kChunk], const Cast& args, float* p
 }
 
 template <typename C>
-__device__ void write_output(C (&values)[kChunk], const Cast& args, const CastOutput& output,
-                             float* sums, const TilePlace& place, Shared& shared) {
+__device__ void write_output(C (&values)[kChunk], const Cast& args, const Scratch& scratch,
+                             int index, const TilePlace& place, Shared& shared) {
+  const CastOutput& output = index == 0 ? args.first : args.second;
+  float* const sums = scratch.sums[index];
   const bool of_lines = computes(output, Grain::k1x128);
   if (of_lines || computes(output, Grain::k128x128)) shared.maxima.find(values, place, of_lines);
   const Line line(args.extent, place);
-  const float scale = line_scale(line.is_column ? output.transposed : output.straight, line,
-                                 shared.maxima, args.e5m2);
+  const Fp8Target& target = line.is_column ? output.transposed : output.straight;
+  const Reduction& own = scratch.reductions[index][scratch.reductions[index][0].width > 0 ? 0 : 1];
+  float scale = scratch.cast_reduces ? reduced_scale(own, args.e5m2, shared.of_tensor) : 0;
+  if (!scratch.cast_reduces || target.scales.data != own.scales)
+    scale = line_scale(target, line, shared.maxima, args.e5m2);
   // Columns are stored in the order in which a half warp reads them.
   const int slot = line.is_column ? line.index % kChunk * kLanes + line.index / kChunk : line.index;
   shared.divisors[line.is_column ? 1 : 0][slot] = {scale, 1 / scale};
@@ -245,13 +276,16 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(sizeof(T), kProducer))
   using Values = Tile<T, kAligned, kProducer>;
   __shared__ Shared shared;
   const TilePlace place(args.extent, blockIdx.x);
-  await_previous_kernel();
-
+  // The kernel for maxima has waited for the operands, so they can be loaded while it finishes.
+  // Not through L1, which may be stale until this kernel has waited too.
+  const bool loads_early = scratch.has_maxima && Values::C::kBypassesL1;
+  if (!loads_early) await_previous_kernel();
   Values tile(args, place);
-  write_output(tile.values[0], args, args.first, scratch.sums[0], place, shared);
+  if (loads_early) await_previous_kernel();
+  write_output(tile.values[0], args, scratch, 0, place, shared);
   if constexpr (Values::kOutputs == 2) {
     __syncthreads();
-    write_output(tile.values[1], args, args.second, scratch.sums[1], place, shared);
+    write_output(tile.values[1], args, scratch, 1, place, shared);
   }
 }
 
@@ -264,12 +298,14 @@ cudaError_t run(const Cast& args, const Queue& queue) {
   const auto then = [&](auto step) {
     if (status == cudaSuccess) status = step();
   };
-  if (layout.widest > 0) {
-    const int64_t blocks_each = ceil_div(layout.widest, kScalesPerBlock);
+  if (layout.scratch.has_maxima) {
     then([&] {
       return launch(maxima_kernel<T, kAligned, kProducer>, tiles, dim3(kThreads), queue, args,
                     layout.scratch);
     });
+  }
+  if (layout.scratch.has_maxima && !layout.scratch.cast_reduces) {
+    const int64_t blocks_each = ceil_div(layout.widest, kScalesPerBlock);
     then([&] {
       return launch(scales_kernel, 2 * Tile<T, kAligned, kProducer>::kOutputs * blocks_each,
                     dim3(kScaleThreads), queue, layout.scratch, static_cast<unsigned>(blocks_each),

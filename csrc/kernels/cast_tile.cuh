@@ -41,6 +41,11 @@ struct Tile {
 
   __device__ Tile(const Cast& args, const TilePlace& place) {
 #pragma unroll
+    for (int i = kRowsInFlight; i < kChunk; ++i) {
+      if (place.row(i) < args.extent.rows && place.width > 0)
+        Operands::prefetch(args, place.row(i), place);
+    }
+#pragma unroll
     for (int first = 0; first < kChunk; first += kRowsInFlight) {
       Operands operands[kRowsInFlight] = {};
 #pragma unroll
@@ -60,6 +65,15 @@ struct Tile {
  private:
   struct Operands {
     C x, y, z;
+
+    __device__ static void prefetch(const Cast& args, int64_t row, const TilePlace& place) {
+      const auto one = [&](const Rows& rows) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(C::address(rows, row, place)));
+      };
+      one(args.x);
+      if constexpr (kReadsY) one(args.y);
+      if constexpr (kReadsZ) one(args.z);
+    }
 
     __device__ void load(const Cast& args, int64_t row, const TilePlace& place) {
       x.load(args.x, row, place);

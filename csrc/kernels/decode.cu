@@ -21,19 +21,38 @@ constexpr int kStep = 64;          // of k, for the four lanes that share a row
 constexpr int kSteps = 2;          // in flight together
 constexpr int64_t kWindow = 2048;  // of each row, on its way to L2 ahead of the warps
 
+// Four weights as two pairs. The way from fp16 to bf16 is too slow to keep up with memory, so for
+// bf16 the bits are moved into place, which gives each value times 2^-120, and pairs are then the
+// even and the odd weights.
 template <typename T>
-__device__ unsigned widen(unsigned two_bytes) {
-  const __half2 pair = pair_from_fp8(two_bytes, false);
-  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
-  const float2 wide = __half22float2(pair);
-  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+__device__ uint2 widen(unsigned word) {
+  const auto bits = [](auto pair) { return *reinterpret_cast<const unsigned*>(&pair); };
+  if constexpr (std::is_same_v<T, __half>) {
+    return {bits(pair_from_fp8(word, false)), bits(pair_from_fp8(word >> 16U, false))};
+  } else {
+    const auto high_bytes = [&](unsigned signs, unsigned rest) {
+      const unsigned tiny = (signs & 0x80008000U) | (rest & 0x07F007F0U);
+      return bits(
+          __hmul2(*reinterpret_cast<const __nv_bfloat162*>(&tiny), __float2bfloat162_rn(0x1p120F)));
+    };
+    return {high_bytes(word << 8U, word << 4U), high_bytes(word, word >> 4U)};
+  }
 }
+
+// Four inputs, in the order of `widen`.
+template <typename T>
+__device__ uint2 paired(unsigned low, unsigned high) {
+  if (std::is_same_v<T, __half>) return {low, high};
+  return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
+}
+
+// Sets the top bit of each byte that is NaN, which moving bits would turn into a number.
+__device__ unsigned nan_flags(unsigned word) { return (word & 0x7F7F7F7FU) + 0x01010101U; }
 
 // Four weights of each of two rows, times four inputs.
 template <typename T>
-__device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
-  const unsigned a[] = {widen<T>(upper), widen<T>(lower), widen<T>(upper >> 16U),
-                        widen<T>(lower >> 16U)};
+__device__ void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 inputs) {
+  const unsigned a[] = {upper.x, lower.x, upper.y, lower.y};
   if constexpr (std::is_same_v<T, __half>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
@@ -100,26 +119,36 @@ class Warp {
     for (int step = 0; step < kSteps; ++step) use(weights[step], inputs[step]);
   }
 
+  // Whether a row of this lane's group held a NaN. All lanes call this.
+  [[nodiscard]] __device__ bool saw_nan(int group) const {
+    const unsigned lanes = __ballot_sync(~0U, (nans_[group] & 0x80808080U) != 0);
+    return (lanes >> threadIdx.x % 32 / 4 * 4 & 0xFU) != 0;
+  }
+
  private:
   __device__ void use(const uint4 (&vectors)[kGroups], const uint4 (&tokens)[kTokenTiles][2]) {
     Words weights[kGroups];
     memcpy(weights, vectors, sizeof(weights));
 #pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) nans_[i / 4] |= nan_flags(weights[i / 4].at[i % 4]);
+#pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const uint4 low = tokens[tile][0];
       const uint4 high = tokens[tile][1];
-      const uint2 inputs[] = {{low.x, low.y}, {low.z, low.w}, {high.x, high.y}, {high.z, high.w}};
+      const uint2 inputs[] = {paired<T>(low.x, low.y), paired<T>(low.z, low.w),
+                              paired<T>(high.x, high.y), paired<T>(high.z, high.w)};
 #pragma unroll
       for (int i = 0; i < 4 * kGroups / 2; ++i) {
         const int part = i / 2;
         const int upper = i % 2 * 2;
-        multiply_add<T>(sums[i % 2][tile], weights[upper].at[part], weights[upper + 1].at[part],
-                        inputs[part]);
+        multiply_add<T>(sums[i % 2][tile], widen<T>(weights[upper].at[part]),
+                        widen<T>(weights[upper + 1].at[part]), inputs[part]);
       }
     }
   }
 
   int64_t k_;
+  unsigned nans_[kGroups] = {};
   const uint8_t* weights_[kGroups];
   const T* inputs_[kTokenTiles];
 };
@@ -165,7 +194,7 @@ __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps) decode_kernel(Decode
     const int tile = i / 8;
     const int half = i / 4 % 2;
     partial[warp_index][8 * tile + lane % 4 * 2 + i % 2][16 * half + i / 2 % 2 * 8 + lane / 4] =
-        warp.sums[half][tile][i % 4];
+        warp.saw_nan(i / 2 % 4) ? NAN : warp.sums[half][tile][i % 4];
   }
   __syncthreads();
 

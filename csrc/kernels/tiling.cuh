@@ -82,6 +82,7 @@ struct Place : Columns {
 template <typename T, bool kAligned>
 struct Chunk {
   static constexpr int kWords = kChunk * sizeof(T) / sizeof(uint4);
+  static constexpr bool kBypassesL1 = kAligned && kWords == 1;  // no sector is read twice
   uint4 words[kWords];
 
   __device__ static T* address(const Rows& rows, int64_t row, const Columns& place) {
@@ -90,7 +91,9 @@ struct Chunk {
 
   __device__ void load(const Rows& rows, int64_t row, const Columns& place) {
     const T* source = address(rows, row, place);
-    if constexpr (kAligned) {
+    if constexpr (kBypassesL1) {
+      words[0] = __ldcg(reinterpret_cast<const uint4*>(source));
+    } else if constexpr (kAligned) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const uint4*>(source)[i];
     } else {

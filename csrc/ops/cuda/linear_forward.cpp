@@ -144,11 +144,12 @@ TensorPair forward(const Tensor& input, const Tensor& weight, const Tensor& bias
 TensorPair forward_fp8(const Fp8Gemm& args) {
   constexpr std::array kOps{"forward", "grad_input", "grad_weight"};
   const Context context(args.a.data.device(), backward_policy(args.policy));
+  const Quantized a = without_padding(args.a);
   const Quantized b = without_padding(args.b);
   Gemm layer{.a = matrix_of(args.a.data),
              .b = matrix_of(args.b.data).t(),
              .tokens = args.role == Role::kGradWeight ? Tokens::kInner : Tokens::kRows,
-             .a_scale = {args.a.scale, grain_of(args.a)},
+             .a_scale = {a.scale, grain_of(a)},
              .b_scale = {b.scale, grain_of(b)},
              .fast_accum = args.fast_accum};
   return run_layer(

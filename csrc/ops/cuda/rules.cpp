@@ -26,7 +26,8 @@ constexpr double kMicrosecondsPerCopy = 2.6;
 // Below this many elements a hidden layer stays in L2, where our kernel beats DGELU's slow GEMM.
 constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 24;
 
-// BGRADB starts 2 microseconds sooner than our column sum, but reads the gradient more slowly.
+// BGRADB starts 2 microseconds sooner than our column sum, but it reads the gradient more slowly
+// and it slows the GEMM of a large weight. The limit holds for both.
 constexpr int64_t kMostElementsForBgradB = int64_t{1} << 23;
 
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
@@ -92,7 +93,8 @@ Routes bias_gradient_routes(const Context& context, const Gemm& gemm, bool trans
                             bool aligned) {
   if (transposed_weight) return {Route::kColumnSum};  // BGRADB would sum the input
   if (fuses_fast(context, gemm, aligned) && gemm.k() > 1 &&
-      gemm.m() * gemm.k() <= kMostElementsForBgradB) {
+      gemm.m() * gemm.k() <= kMostElementsForBgradB &&
+      gemm.m() * gemm.n() <= kMostElementsForBgradB) {
     return {Route::kBgradB, Route::kColumnSum};
   }
   return {Route::kColumnSum, Route::kBgradB};

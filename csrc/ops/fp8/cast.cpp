@@ -83,7 +83,8 @@ CastResults allocate_results(const Tensor& operand, const CastRequest& request,
       const Grain grain = transposed ? request.transposed : request.straight;
       at::SymDimVector sizes = scale_sizes(grain, rows, columns);
       const at::SymDimVector strides = scale_strides(grain, sizes);
-      if (transposed && grain == Grain::k128x128) sizes[1] = strides[0];  // see without_padding
+      if (transposed && grain >= Grain::k1x128)
+        sizes[1] = round_up(sizes[1], 4);  // see without_padding
       tensor = allocate(sizes, strides, at::kFloat);
     } else {
       tensor = allocate({columns}, {1}, request.sums.value_or(at::kFloat));

@@ -42,8 +42,8 @@ using CastResults = std::array<CastResult, 2>;  // the second is kGateBackward's
 // Calls the op.
 CastResults cast_fp8(at::TensorList operands, const CastRequest& request);
 
-// A transposed 128x128 scale shows cuBLASLt's padding as extra columns. It is saved for backward,
-// and were it not contiguous, torch.compile would specialise on its number of token blocks.
+// Transposed block scales have unused columns, up to a multiple of four. Their number follows the
+// token count, and if it could be 1, torch.compile would compile again on each side of 128 tokens.
 Quantized without_padding(const Quantized& matrix);
 
 using Allocator =
