@@ -39,7 +39,31 @@ TEST(BucketOf, ShortProblemsShareAnOctave) {
   EXPECT_EQ(bucket_of(linear(2, 64, 64)), linear(8, 64, 64));
 }
 
-// A tuned choice is stored under the bucket, and looked up under the bucket's own bucket too.
+TEST(BucketOf, MergesFourOrTwoOrNoneAsTheTimeGrows) {
+  const auto layer = [](int64_t tokens) { return linear(tokens, 4096, 3072); };
+  EXPECT_EQ(bucket_of(layer(257)), layer(512));
+  EXPECT_EQ(bucket_of(layer(513)), layer(768));
+  EXPECT_EQ(bucket_of(layer(769)), layer(1024));
+  EXPECT_EQ(bucket_of(layer(1025)), layer(1280));
+  EXPECT_EQ(bucket_of(weight_gradient(65)), weight_gradient(128));
+}
+
+// Otherwise a warm-up at the edges would miss some of them.
+TEST(BucketOf, MergesOnlyWholeBuckets) {
+  for (const int64_t width : {64, 768, 4096}) {
+    for (int64_t tokens = 1; tokens < 5000; ++tokens) {
+      const Problem problem = linear(tokens, width, width);
+      ASSERT_EQ(bucket_of(at_edge(problem)), bucket_of(problem));
+      ASSERT_EQ(at_edge(bucket_of(problem)), bucket_of(problem));
+    }
+  }
+}
+
+TEST(AtEdge, NeverMerges) {
+  EXPECT_EQ(at_edge(linear(65, 64, 64)), linear(80, 64, 64));
+  EXPECT_EQ(at_edge(weight_gradient(100)), weight_gradient(112));
+}
+
 TEST(BucketOf, ABucketIsItsOwnBucket) {
   for (const int64_t width : {64, 768, 4096}) {
     for (int64_t tokens = 1; tokens < 5000; ++tokens) {
@@ -62,6 +86,7 @@ TEST(BucketOf, SomeProblemsHaveNoBucket) {
   for (const Problem& problem :
        {linear(1), batched, without_tokens, adjacent_in_b, adjacent_in_a}) {
     EXPECT_EQ(bucket_of(problem), problem);
+    EXPECT_EQ(at_edge(problem), problem);
   }
 }
 

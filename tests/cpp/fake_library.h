@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -21,7 +22,9 @@ class FakeLibrary final : public Library {
   std::function<std::optional<size_t>(const Problem&, const Config&)> workspace =
       [](const Problem&, const Config&) { return 0; };
   bool can_rebuild = true;
+  bool has_clusters = false;  // every proposal needs one, and hopper() has none
   bool capturing = false;
+  std::atomic<int> checks = 0;
 
   void always_suggest(const Configs& configs) {
     heuristic = [configs](const Problem&) { return configs; };
@@ -40,15 +43,20 @@ class FakeLibrary final : public Library {
     }
     Configs configs = heuristic(problem);
     configs.resize(std::min<size_t>(configs.size(), count));
-    return algorithms_of(configs);
+    std::vector<Algorithm> algorithms = algorithms_of(configs);
+    for (Algorithm& algorithm : algorithms) {
+      algorithm.workspace_bytes = workspace(problem, algorithm.config).value_or(0);
+    }
+    return algorithms;
   }
 
   std::optional<size_t> check(const Problem& problem, const Algorithm& algorithm) override {
+    ++checks;
     return workspace(problem, algorithm.config);
   }
 
   std::optional<Algorithm> rebuild(const Problem& /*problem*/, const Config& config) override {
-    if (!can_rebuild) return std::nullopt;
+    if (!can_rebuild || (config.cluster != 0 && !has_clusters)) return std::nullopt;
     return Algorithm{.config = config};
   }
 

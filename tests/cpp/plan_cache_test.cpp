@@ -103,6 +103,13 @@ TEST_F(PlanCacheTest, ATunedEdgeReplacesThePlansOfItsBucketAlone) {
   EXPECT_EQ(find(linear(128)), elsewhere);
 }
 
+TEST_F(PlanCacheTest, ATunedChoiceDoesNotSpreadOverMergedBuckets) {
+  ASSERT_EQ(bucket_of(linear(100)), linear(128));
+  cache.add_tuned({{linear(128), hopper(0)}});
+  EXPECT_EQ(config(linear(113)), hopper(0));
+  EXPECT_EQ(config(linear(100)), hopper(128));
+}
+
 TEST_F(PlanCacheTest, AnExactTunedChoiceComesBeforeTheBuckets) {
   cache.add_tuned({{linear(112), hopper(0)}, {linear(100), hopper(1)}});
   EXPECT_EQ(config(linear(100)), hopper(1));
@@ -148,7 +155,7 @@ TEST_F(PlanCacheTest, RefinesOnceAfterRepeatedUse) {
   EXPECT_LT(uses, kManyUses);
   const auto refined = find(linear(100));
   for (int use = 0; use < 1000; ++use) ASSERT_EQ(find(linear(100)), refined);
-  EXPECT_EQ(library.asked(), (std::vector<int64_t>{112, 100}));
+  EXPECT_EQ(library.asked(), (std::vector<int64_t>{128, 100}));
 }
 
 TEST_F(PlanCacheTest, LongProblemsAreRefinedSooner) {
@@ -156,7 +163,7 @@ TEST_F(PlanCacheTest, LongProblemsAreRefinedSooner) {
 }
 
 TEST_F(PlanCacheTest, CaptureRefinesAtOnce) {
-  EXPECT_EQ(config(linear(100)), hopper(112));
+  EXPECT_EQ(config(linear(100)), hopper(128));
   library.capturing = true;
   EXPECT_EQ(config(linear(100)), hopper(100));
   EXPECT_EQ(config(linear(101)), hopper(101));

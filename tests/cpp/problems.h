@@ -27,6 +27,7 @@ inline Problem linear(int64_t tokens, int64_t in = 4096, int64_t out = 4096) {
   problem.workspace_limit = kWorkspaceLimit;
   problem.tokens = Tokens::kN;
   problem.measured_gpu = 1;
+  problem.multiprocessors = 132;
   return problem;
 }
 
@@ -48,6 +49,22 @@ inline Config hopper(int64_t label, int64_t splits = 1) {
           .reduction =
               splits > 1 ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE,
           .stages = CUBLASLT_MATMUL_STAGES_64xAUTO};
+}
+
+// What `propose` makes of hopper(label, splits) for a few tokens.
+inline Config unsplit_twin(int64_t label) {
+  Config config = hopper(label);
+  config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;
+  return config;
+}
+
+// What it makes of hopper(label) for many.
+inline Config taking_turns(cublasLtMatmulTile_t tile) {
+  Config config = hopper(0);
+  config.tile = tile;
+  config.custom = 1;
+  config.cluster = CUBLASLT_CLUSTER_SHAPE_2x1x1;
+  return config;
 }
 
 using Configs = std::vector<Config>;

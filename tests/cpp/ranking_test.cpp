@@ -42,5 +42,50 @@ TEST(Ranking, SpeedPreferencesApplyOnlyWhereTheyWereMeasured) {
   EXPECT_EQ(ranked(problem, configs), configs);
 }
 
+TEST(Proposals, AFewTokensGetTheUnsplitTwin) {
+  EXPECT_EQ(propose(linear(64), hopper(7, 4)), unsplit_twin(7));
+  EXPECT_EQ(propose(linear(65), hopper(7, 4)), std::nullopt);
+  EXPECT_EQ(propose(linear(64), hopper(7, 5)), std::nullopt);
+  EXPECT_EQ(propose(linear(64, 4096, 1024), hopper(7, 4)), std::nullopt);
+}
+
+TEST(Proposals, ALongKStaysSplitExceptUnderInvariance) {
+  Problem problem = linear(8, 8192);
+  EXPECT_EQ(propose(problem, hopper(7, 2)), std::nullopt);
+  problem.batch_invariant = 1;
+  EXPECT_EQ(propose(problem, hopper(7, 2)), unsplit_twin(7));
+}
+
+TEST(Proposals, TilesTakeTurnsOnlyOverSeveralWaves) {
+  EXPECT_EQ(propose(linear(8192, 1024), hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x160));
+  Problem problem = linear(1024, 1024);
+  EXPECT_EQ(propose(problem, hopper(0)), std::nullopt);
+  problem.multiprocessors = 16;
+  EXPECT_EQ(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x128));
+}
+
+TEST(Proposals, TheWidestTileNeedsAnUntransposedWeight) {
+  Problem problem = linear(5808, 1024);  // eight full waves of it
+  EXPECT_NE(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x176));
+  problem.op_a = CUBLAS_OP_N;
+  EXPECT_EQ(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x176));
+}
+
+TEST(Proposals, AreMadeOnlyForWhatWasMeasured) {
+  const Problem measured = linear(8192, 1024);
+  Problem other_gpu = measured;
+  other_gpu.measured_gpu = 0;
+  Problem fp32 = measured;
+  fp32.a.type = CUDA_R_32F;
+  Problem batched = measured;
+  batched.batch = 2;
+  Problem with_aux = measured;
+  with_aux.epilogue = Epilogue::kGeluAux;
+  for (const Problem& problem : {other_gpu, fp32, batched, with_aux, linear(8192, 128)}) {
+    EXPECT_EQ(propose(problem, hopper(0)), std::nullopt) << problem;
+  }
+  EXPECT_EQ(propose(measured, {.id = kOtherFamily}), std::nullopt);
+}
+
 }  // namespace
 }  // namespace ltmatmul::lt

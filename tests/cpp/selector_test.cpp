@@ -38,6 +38,11 @@ TEST_F(SelectorTest, AsksOnceForABucketAtItsEdge) {
   EXPECT_EQ(library.asked(), Counts{2560});
 }
 
+TEST_F(SelectorTest, AsksOnceForMergedBuckets) {
+  for (int64_t tokens = 65; tokens <= 128; ++tokens) ASSERT_EQ(choose(linear(tokens)), hopper(128));
+  EXPECT_EQ(library.asked(), Counts{128});
+}
+
 TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
   for (const int64_t tokens : {100, 97, 112, 5000, 1, 99}) {
     const Algorithm fresh = Selector(library).choose(linear(tokens)).value_or(Algorithm{});
@@ -50,7 +55,7 @@ TEST_F(SelectorTest, ClearingForgetsBuckets) {
   choose(linear(100));
   selector.clear();
   choose(linear(100));
-  EXPECT_EQ(library.asked(), (Counts{112, 112}));
+  EXPECT_EQ(library.asked(), (Counts{128, 128}));
 }
 
 TEST_F(SelectorTest, FiltersTheBucketsAlgorithmsForTheExactSize) {
@@ -65,8 +70,8 @@ TEST_F(SelectorTest, AsksForTheExactSizeWhenTheBucketsAlgorithmsCannotRunIt) {
   library.workspace = [](const Problem& problem, const Config& config) {
     return config == hopper(problem.n) ? std::optional<size_t>(0) : std::nullopt;
   };
-  EXPECT_EQ(choose(linear(100)), hopper(100));
-  EXPECT_EQ(library.asked(), (Counts{112, 100}));
+  EXPECT_EQ(choose(linear(100, 4096, 4095)), hopper(100));  // unaligned, and so checked
+  EXPECT_EQ(library.asked(), (Counts{128, 100}));
 }
 
 TEST_F(SelectorTest, AsksWithoutSplitKWhenTheFilterRefusesEverySuggestion) {
@@ -93,6 +98,67 @@ TEST_F(SelectorTest, WorkspaceIsThatOfTheExactSizeAndWithinTheLimit) {
   EXPECT_EQ(selector.choose(problem).value_or(Algorithm{}).workspace_bytes, 100);
   problem.workspace_limit = 99;
   EXPECT_EQ(choose(problem), hopper(1));
+}
+
+TEST_F(SelectorTest, SkipsTheCheckOfAnAlignedUnsplitAlgorithmWithoutWorkspace) {
+  EXPECT_EQ(choose(linear(99)), hopper(128));
+  EXPECT_EQ(library.checks, 0);
+}
+
+TEST_F(SelectorTest, ChecksEveryOtherProblem) {
+  library.always_suggest({hopper(0), hopper(1)});
+  library.workspace = [](const Problem&, const Config& config) {
+    return config == hopper(0) ? std::nullopt : std::optional<size_t>(0);
+  };
+  Problem unmeasured = linear(100);
+  unmeasured.measured_gpu = 0;
+  Problem scaled = linear(100);
+  scaled.a_scale = 1;
+  const Problem one_output = linear(100, 4096, 1);  // m = 1
+  for (const Problem& problem : {one_output, linear(100, 4096, 4092), linear(100, 4092),
+                                 weight_gradient(104), unmeasured, scaled, invariant(100)}) {
+    EXPECT_EQ(choose(problem), hopper(1)) << problem;
+  }
+}
+
+TEST_F(SelectorTest, ChecksEveryOtherAlgorithm) {
+  library.workspace = [](const Problem& problem, const Config& config) -> std::optional<size_t> {
+    if (problem.n == 100 && config != hopper(1)) return std::nullopt;
+    return config == hopper(2) ? 64 : 0;
+  };
+  for (const Config& first : {Config{.id = kOtherFamily}, hopper(0, 2), hopper(2)}) {
+    selector.clear();
+    library.always_suggest({first, hopper(1)});
+    EXPECT_EQ(choose(linear(100)), hopper(1)) << first;
+  }
+}
+
+TEST_F(SelectorTest, SkippingTheCheckDoesNotSkipTheFilter) {
+  library.always_suggest({hopper(0), {.id = kOtherFamily}});
+  Problem problem = linear(100);
+  problem.b.ld = int64_t{1} << 30;  // rows of 2 GiB
+  EXPECT_EQ(choose(problem), Config{.id = kOtherFamily});
+}
+
+TEST_F(SelectorTest, AProposalComesBeforeTheHeuristicsChoice) {
+  library.has_clusters = true;
+  library.always_suggest({hopper(0)});
+  EXPECT_EQ(configs_of(selector.candidates(linear(8192, 1024), 4)),
+            (Configs{taking_turns(CUBLASLT_MATMUL_TILE_128x160), hopper(0)}));
+  library.always_suggest({hopper(0, 2)});
+  EXPECT_EQ(configs_of(selector.candidates(linear(8), 4)),
+            (Configs{unsplit_twin(0), hopper(0, 2)}));
+}
+
+TEST_F(SelectorTest, AProposalThatTheLibraryLacksOrRejectsIsDropped) {
+  library.always_suggest({hopper(0, 2)});
+  EXPECT_EQ(choose(linear(8)), hopper(0, 2));
+  selector.clear();
+  library.has_clusters = true;
+  library.workspace = [](const Problem&, const Config& config) {
+    return config == unsplit_twin(0) ? std::nullopt : std::optional<size_t>(0);
+  };
+  EXPECT_EQ(choose(linear(8)), hopper(0, 2));
 }
 
 TEST_F(SelectorTest, SplitsObeyTheReductionMask) {
@@ -133,7 +199,8 @@ TEST_F(SelectorTest, RefinesOnlyInsideABucketWhereEqualBitsAreKnown) {
   Problem unmeasured = linear(100);
   unmeasured.measured_gpu = 0;
   EXPECT_TRUE(Selector::can_refine(linear(100), hopper(0)));
-  EXPECT_FALSE(Selector::can_refine(linear(112), hopper(0)));
+  EXPECT_TRUE(Selector::can_refine(linear(112), hopper(0)));  // an edge inside a merged bucket
+  EXPECT_FALSE(Selector::can_refine(linear(128), hopper(0)));
   EXPECT_FALSE(Selector::can_refine(linear(100), {.id = kOtherFamily}));
   EXPECT_FALSE(Selector::can_refine(unmeasured, hopper(0)));
   EXPECT_FALSE(Selector::can_refine(weight_gradient(100), hopper(0)));
@@ -144,10 +211,22 @@ TEST_F(SelectorTest, InvarianceTakesTheNearestTileWithTheReferencesSplit) {
     return Configs{hopper(problem.n, problem.n <= 64 ? 4 : 1)};
   };
   EXPECT_EQ(choose(linear(1)), hopper(1, 4));
-  EXPECT_EQ(choose(invariant(1)), hopper(80));
-  EXPECT_EQ(choose(invariant(64)), hopper(80));
-  EXPECT_EQ(choose(invariant(100)), hopper(112));
+  EXPECT_EQ(choose(invariant(1)), hopper(128));
+  EXPECT_EQ(choose(invariant(64)), hopper(128));
+  EXPECT_EQ(choose(invariant(100)), hopper(128));
+  EXPECT_EQ(choose(invariant(1100)), hopper(1280));
   EXPECT_EQ(choose(invariant(8192)), hopper(8192));
+}
+
+TEST_F(SelectorTest, InvarianceAsksForSplitsToReachTheirUnsplitTwins) {
+  library.has_clusters = true;
+  library.heuristic = [](const Problem& problem) {
+    const bool splits = problem.n <= 64 && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE;
+    return Configs{splits ? hopper(problem.n, 4) : hopper(0)};
+  };
+  Problem problem = invariant(8);
+  problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_NONE;
+  EXPECT_EQ(choose(problem), unsplit_twin(8));
 }
 
 TEST_F(SelectorTest, InvarianceUsesOneAlgorithmWhereEqualBitsAreUnknown) {
@@ -177,7 +256,7 @@ TEST_F(SelectorTest, InvarianceFailsRatherThanChangeTheBits) {
 
 TEST_F(SelectorTest, CandidatesStartWithTheRefinedDefaultAndAreDistinctAndSafe) {
   library.heuristic = [](const Problem& problem) {
-    if (problem.n == 112) return Configs{hopper(0)};
+    if (problem.n == 128) return Configs{hopper(0)};
     return Configs{hopper(1, 2), hopper(2, 3), hopper(3), hopper(4), hopper(4)};
   };
   EXPECT_EQ(configs_of(selector.candidates(linear(100, 3074), 10)),
