@@ -50,7 +50,7 @@ class Plan:
         a_scale, b_scale: for FP8 or FP4 operands, from `pack_scales`. `a` must be row-major and `b`
             column-major. Unless both are single elements, each batch is a launch of its own.
         c_scale, out_scale: one float32 element each, applied by a small kernel before the GEMM.
-        out_block_scale: a buffer in the mxfp8 or nvfp4 layout for scales that the GEMM computes
+        out_block_scale: a buffer in the mxfp8 layout for scales that the GEMM computes
             for its FP8 output. It needs Blackwell, and has not been run on hardware.
 
     Raises:

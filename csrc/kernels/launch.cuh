@@ -28,7 +28,7 @@ constexpr bool built_for_hopper() {
   return std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 900) > 0;
 }
 
-template <typename... Args>
+template <size_t kSharedBytes = 0, typename... Args>
 cudaError_t launch(void (*kernel)(Args...), int64_t blocks, dim3 threads, const Queue& queue,
                    Args... args) {
   if (blocks == 0) return cudaSuccess;
@@ -39,6 +39,7 @@ cudaError_t launch(void (*kernel)(Args...), int64_t blocks, dim3 threads, const 
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = threads;
+  config.dynamicSmemBytes = kSharedBytes;
   config.stream = queue.stream;
   config.attrs = &overlap;
   config.numAttrs = built_for_hopper() && queue.compute_capability == 90 ? 1 : 0;

@@ -45,8 +45,7 @@ bool beats(const Samples& challenger, const Samples& incumbent) {
   constexpr double kEventResolution = 0.5;
   // Gains are taken round by round, which cancels the drift of a GPU that is warming up.
   Samples gains(challenger.size());
-  std::transform(incumbent.begin(), incumbent.end(), challenger.begin(), gains.begin(),
-                 std::minus<>());
+  std::ranges::transform(incumbent, challenger, gains.begin(), std::minus<>());
   const double gain = median(gains);
   for (double& sample : gains) sample = std::abs(sample - gain);
   return gain > std::max({median(gains), 0.02 * median(incumbent), kEventResolution});

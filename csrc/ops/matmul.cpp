@@ -29,9 +29,7 @@ Tensor checked_factor_scale(const char* name, const Tensor& scale, const Tensor&
   const c10::SymInt rows = operand.sym_size(transposed ? -1 : -2);
   const c10::SymInt k = operand.sym_size(transposed ? -2 : -1);
   Tensor natural = scale.dim() == 1 ? scale.unsqueeze(1) : scale;
-  const bool one_column =
-      natural.sym_size(-2) == rows && natural.sym_size(-1) == 1;  // as a weight's
-  if (transposed && !one_column) natural = natural.transpose(-1, -2);
+  if (transposed && scale.dim() > 1) natural = natural.transpose(-1, -2);
   TORCH_CHECK(grain_of(natural, rows, k) != Grain::kNone, name, " for ", describe(operand),
               " must have one element, one for each of its ", rows,
               transposed ? " columns" : " rows", ", or one for each block of 128 along K, but got ",

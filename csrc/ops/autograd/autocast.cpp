@@ -31,11 +31,12 @@ class Caster {
 
   [[nodiscard]] ScalarType dtype() const { return dtype_; }
 
-  // An FP8 layer quantises a float32 weight directly, with one rounding and one pass less.
+  // An FP8 layer takes float32 parameters as they are, with one rounding and one pass less.
   [[nodiscard]] Layer layer(const Tensor& weight, const MaybeTensor& bias, bool fp8 = false) const {
     Layer cast(weight, bias);
     if (!fp8 || weight.scalar_type() != at::kFloat) cast.weight = (*this)(weight);
-    cast.bias = (*this)(cast.bias);
+    if (!fp8 || (cast.bias && cast.bias->scalar_type() != at::kFloat))
+      cast.bias = (*this)(cast.bias);
     return cast;
   }
 

@@ -262,7 +262,7 @@ Tensor tracked_fp8(const Network& network, c10::function_ref<Tensor()> untracked
 
 Tensor tracked_linear_fp8(const Tensor& input, const Layer& layer,
                           const LinearFp8Options& options) {
-  Network network = linear_network(input, layer, options);
+  const Network network = linear_network(input, layer, options);
   if (!is_tracked(network)) return call_linear_fp8(input, layer, options);
 
   if (is_fp8(layer.weight.scalar_type()) || network.recipe.input == Grain::kNone) {
@@ -275,11 +275,6 @@ Tensor tracked_linear_fp8(const Tensor& input, const Layer& layer,
                                                   network, c10::function_ref<Tensor()>(untracked)),
                          network.recipe.activation);
     return network.residual.defined() ? out + network.residual : out;
-  }
-  if (is_fp8(input.scalar_type())) {
-    // The weight gradient needs it transposed. Cast again with its scale, it has the same bits.
-    network.input =
-        dequantize(as_rows(input), network.input_scale, at::kFloat).view_symint(input.sym_sizes());
   }
   return Fp8Function::apply(at::TensorList(differentiable_inputs(network)), network);
 }

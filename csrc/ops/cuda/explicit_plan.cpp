@@ -84,7 +84,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
         device_(device_of(plan_tensors(examples), device)),
         gemm_{.epilogue = parse_epilogue(epilogue).epilogue} {
     TORCH_CHECK_VALUE(max_workspace.value_or(0) >= 0, "max_workspace must be 0 or more, but got ",
-                      *max_workspace);
+                      max_workspace.value_or(0));
     const ComputeType* compute_type = compute ? &parse_compute(*compute) : nullptr;
     check_scalars(compute_type);
     describe_scales(layouts_, gemm_);
@@ -124,6 +124,7 @@ class ExplicitPlan : public torch::CustomClassHolder {
     for (const PlanOperand output : {kOut, kAux, kSums, kAmax}) {
       if (layouts_.is_written(output)) tensors[output].reset();
     }
+    if (tensors[kOutBlockScale].defined()) tensors[kOutBlockScale] = blank(context, kOutBlockScale);
     const auto all = algorithms(count);
     const lt::Problem problem = plan()->problem();
     Gemm gemm = bind(context, tensors, alpha, beta);
@@ -294,6 +295,11 @@ class ExplicitPlan : public torch::CustomClassHolder {
     problem.device_scalars = layouts_[kAlpha].defined() ? 1 : 0;
     problem.scalar_type = at::cuda::ScalarTypeToCudaDataType(scalar_dtype(compute));
     problem.workspace_limit = max_workspace.value_or(problem.workspace_limit);
+    if (layouts_[kOutScale].defined()) {
+      if (problem.workspace_limit < kSlot)
+        return c10::str("an out_scale needs ", kSlot, " bytes of workspace");
+      problem.workspace_limit = problem.workspace_limit / kSlot * kSlot - kSlot;
+    }
     if (compute != nullptr) problem.compute = compute->type;
     if (problem.device_scalars != 0) lt::require(kernels::device_zero(&zero_), "device_zero");
 

@@ -75,8 +75,9 @@ void describe_scales(const PlanLayouts& layouts, Gemm& gemm) {
   gemm.out_block_scale = described(layouts, kOutBlockScale, m, n);
   TORCH_CHECK(
       !layouts[kOutBlockScale].defined() ||
-          (narrow_out && gemm.out_block_scale.grain >= Grain::kMxfp8),
-      "out_block_scale must have the mxfp8 or nvfp4 layout and needs an FP8 output, but got ",
+          (narrow_out && gemm.out_block_scale.grain == Grain::kMxfp8 &&
+           layouts[kOutBlockScale].dim() == layouts[kOut].dim()),
+      "out_block_scale must have the mxfp8 layout and the batches of an FP8 output, but got ",
       name_of(layouts[kOutBlockScale].scalar_type()), " for ",
       name_of(layouts[kOut].scalar_type()));
   gemm.out_multiplier = layouts[kOutScale];

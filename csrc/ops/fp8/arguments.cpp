@@ -62,7 +62,8 @@ void check_layer(const Network& network, const Layer& layer, const c10::SymInt& 
     if (!tensor->defined()) continue;
     const ScalarType dtype = tensor->scalar_type();
     const bool fits = dtype == at::kFloat || dtype == network.recipe.out_dtype ||
-                      (tensor == &weight && (is_fp8(dtype) || is_fp8(input.scalar_type())));
+                      (tensor == &weight && is_fp8(dtype)) ||
+                      (is_fp8(input.scalar_type()) && is_16_bit(dtype));
     (fits ? check_same_device : check_same_kind)(name, *tensor, "input", input);
   }
 }

@@ -20,7 +20,12 @@ Grain given_or(Grain dynamic, const Tensor& scale, const Tensor& operand) {
 CastResult cast_input(const Network& network, bool transposed) {
   const Tensor& input = network.input;
   const Tensor& scale = network.input_scale;
-  if (is_fp8(input.scalar_type())) return {.straight = {as_rows(input), scale}};
+  if (is_fp8(input.scalar_type())) {
+    const Tensor rows = as_rows(input);
+    if (!transposed) return {.straight = {rows, scale}};
+    const Tensor values = dequantize(rows, scale, at::kFloat);
+    return {{rows, scale}, cast_fp8(values, {.transposed = network.recipe.weight})[0].transposed};
+  }
   const Grain grain = given_or(network.recipe.input, scale, input);
   const Grain across = scale.defined() && grain == Grain::kTensor ? grain : network.recipe.weight;
   return cast_fp8(input, {.straight = grain,
@@ -28,9 +33,8 @@ CastResult cast_input(const Network& network, bool transposed) {
                           .straight_scale = scale})[0];
 }
 
-Tensor bias_as(const Layer& layer, ScalarType dtype) {
-  const Tensor& bias = or_undefined(layer.bias);
-  return !bias.defined() || bias.scalar_type() == dtype ? bias : bias.to(dtype);
+Tensor as_dtype(const Tensor& tensor, ScalarType dtype) {
+  return !tensor.defined() || tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }
 
 Tensor run_weight_only(const Network& network, Quantized weight) {
@@ -39,12 +43,12 @@ Tensor run_weight_only(const Network& network, Quantized weight) {
   if (weight.data.sym_size(1) != input.sym_size(-1)) {
     weight.data = weight.data.narrow_symint(1, 0, input.sym_size(-1));
   }
-  Tensor out = weight_only_linear(
-      input.scalar_type() == recipe.out_dtype ? input : input.to(recipe.out_dtype), weight.data,
-      weight.scale, or_nullopt(bias_as(network.layers[0], recipe.out_dtype)));
+  const ScalarType wide = c10::promoteTypes(input.scalar_type(), recipe.out_dtype);
+  Tensor out = weight_only_linear(as_dtype(input, wide), weight.data, weight.scale,
+                                  or_nullopt(as_dtype(or_undefined(network.layers[0].bias), wide)));
   if (recipe.activation != Activation::kNone)
     out = call::activate(out, name_of(recipe.activation), std::nullopt);
-  return network.residual.defined() ? out.add_(network.residual) : out;
+  return as_dtype(network.residual.defined() ? out.add_(network.residual) : out, recipe.out_dtype);
 }
 
 bool leaves_input_unquantized(const Network& network) {
@@ -116,7 +120,7 @@ Tensor run_forward(const Network& network, Kept* kept) {
                    .sizes = with_last_size(network.input, layer.weight.sym_size(0)),
                    .dtype = recipe.out_dtype,
                    .fast_accum = recipe.fast_accum,
-                   .bias = bias_as(layer, recipe.out_dtype)};
+                   .bias = as_dtype(or_undefined(layer.bias), recipe.out_dtype)};
   };
 
   CastResult input = cast_input(network, trains_weight(0) || trains_weight(branches - 1));
