@@ -60,7 +60,7 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
     double slowdown;
     int64_t fewest_waves;
   };
-  constexpr std::array<Tile, 3> kTiles{{{CUBLASLT_MATMUL_TILE_128x128, 128, 1.05, 6},
+  constexpr std::array<Tile, 3> kTiles{{{CUBLASLT_MATMUL_TILE_128x128, 128, 1.05, 9},
                                         {CUBLASLT_MATMUL_TILE_128x160, 160, 1, 4},
                                         {CUBLASLT_MATMUL_TILE_128x176, 176, 1, 4}}};
   const int64_t clusters = std::max<int64_t>(1, problem.multiprocessors / 2);  // of two tiles

@@ -47,7 +47,8 @@ TensorTriple composed_backward(const LayerBackward& args, const Memo& memo) {
 
 void Memo::write(AutogradContext* ctx, const Tensor& input, c10::ArrayRef<const Layer*> layers,
                  const MaybeTensor& residual, Activation activation) {
-  Notes notes{1, activation, input.scalar_type(), 0, 0};
+  const ScalarType dtype = is_fp8(input.scalar_type()) ? at::kFloat : input.scalar_type();
+  Notes notes{1, activation, dtype, 0, 0};
   unsigned position = 1;
   for (const Layer* layer : layers) {
     notes.given |= (layer->bias ? 3U : 1U) << position;

@@ -23,8 +23,9 @@ Speed speed_of(ScalarType dtype, int64_t alignment) {
 constexpr double kCopiedBytesPerMicrosecond = 1.3e6;  // each is read and written
 constexpr double kMicrosecondsPerCopy = 2.6;
 
-// Below this many elements a hidden layer stays in L2, where our kernel beats DGELU's slow GEMM.
-constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 24;
+// Below this many elements a hidden layer stays largely in L2, where our kernel beats DGELU's slow
+// GEMM.
+constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 25;
 
 // BGRADB starts 2 microseconds sooner than our column sum, but it reads the gradient more slowly
 // and it slows the GEMM of a large weight. The limit holds for both.
