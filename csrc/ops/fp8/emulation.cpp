@@ -35,7 +35,7 @@ void fill(const Quantized& padded, const Tensor& values, Grain grain, bool dynam
           ScalarType fp8) {
   if (grain == Grain::kNone) return;
   if (dynamic) padded.scale.zero_();
-  const Quantized target = padded.data.defined() ? without_padding(padded) : padded;
+  const Quantized target = grain >= Grain::k1x128 ? without_padding(padded) : padded;
   if (dynamic) target.scale.copy_(stock_scale_for(values, grain, fp8));
   if (!target.data.defined()) return;
   const Tensor scale = spread_scale(target.scale, values.size(0), values.size(1));
