@@ -7,7 +7,7 @@ from graphs import Recorder, op_counts
 from support import assert_accurate, check, linear_operands, output_and_gradients, to_float64
 
 import torch_ltmatmul as lt
-from torch_ltmatmul import _traced
+from torch_ltmatmul.functional import _traced
 
 M, K, N = 1024, 256, 259
 FRONTS = ["converted", "rewritten"]

@@ -27,8 +27,8 @@ from support import assert_equal
 from torch import nn
 
 import torch_ltmatmul as lt
-from torch_ltmatmul import _warmup
 from torch_ltmatmul.conversion import selection
+from torch_ltmatmul.tuning import _warmup
 
 
 def fp8_layers(model):

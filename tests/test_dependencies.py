@@ -67,7 +67,7 @@ def test_modules_form_no_cycle():
 
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_no_module_reaches_a_layer_above_it(layer):
-    reached = [layer]
+    reached = [module for module in SOURCES if module.split(".")[0] == layer]
     for module in reached:  # grows meanwhile
         reached += IMPORTS[module] - set(reached)
     above = LAYERS[: LAYERS.index(layer)]
@@ -80,7 +80,7 @@ def test_one_module_uses_inductor():
         for module, source in SOURCES.items()
         if "torch._inductor" in " ".join([source, *imported_names(module)])
     ]
-    assert users == ["compilation"]
+    assert users == ["compilation.__init__"]
 
 
 @pytest.mark.parametrize("folder", sorted(path.name for path in CSRC.iterdir() if path.is_dir()))

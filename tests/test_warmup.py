@@ -9,8 +9,8 @@ from blocks import assert_all_equal
 from torch import nn
 
 import torch_ltmatmul as lt
-from torch_ltmatmul import _warmup
 from torch_ltmatmul._library import ops
+from torch_ltmatmul.tuning import _warmup
 
 
 def one_of_each(**options):

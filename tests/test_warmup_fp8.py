@@ -6,7 +6,7 @@ from frozen import each_scaling, unchanged
 from torch import nn
 
 import torch_ltmatmul as lt
-from torch_ltmatmul import _warmup
+from torch_ltmatmul.tuning import _warmup
 
 
 def one_of_each(scaling, **options):

@@ -2,7 +2,6 @@
 
 from . import distributed
 from ._library import cublaslt_version
-from ._warmup import warmup
 from .activations import activation_name
 from .cache import CacheInfo, cache_clear, cache_info, set_cache_capacity
 from .checkpoints import load_fp8_checkpoint
@@ -29,6 +28,7 @@ from .quantized import QuantizedLinear
 from .routes import batch_invariant, force_route
 from .scales import pack_scales
 from .tuning import autotune
+from .tuning._warmup import warmup
 
 __version__ = "0.1.0"
 

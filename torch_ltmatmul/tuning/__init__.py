@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from ._library import ops
-from ._switches import switched_on
+from .._library import ops
+from .._switches import switched_on
 
 _POLL_SECONDS = 0.1
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._library import ops
-from .activations import STOCK
-from .functional import BLOCK
+from .._library import ops
+from ..activations import STOCK
+from ..functional import BLOCK
 
 _ROW_MULTIPLE = 16
 _ACTIVATIONS = tuple(STOCK)  # in the order of csrc/kernels/activation.h

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from .._library import ops
+from ..compilation import is_compiling_ahead_of_time
 from . import _stock_fp8, _stock_ops
-from ._library import ops
-from .compilation import is_compiling_ahead_of_time
 
 
 def _cpu_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

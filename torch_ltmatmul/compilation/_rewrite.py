@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from . import _traced
-from ._activation_graph import match_activation, only_user, operation
+from .._activation_graph import match_activation, only_user, operation
+from .._library import ops
+from ..functional import _traced
 from ._graph_nodes import (
     arguments,
     can_merge,
@@ -21,7 +22,6 @@ from ._graph_nodes import (
     same_sizes,
     value,
 )
-from ._library import ops
 
 _LINEAR = ops.lt_linear.default
 

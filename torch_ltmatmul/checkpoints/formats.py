@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ._checkpoint_files import read_json
-from .functional import BLOCK
+from ..functional import BLOCK
+from .files import read_json
 
 
 class Scheme(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._library import ops
-from .conversion.layers import ORIGIN, scaling_of
-from .conversion.recipe import RECIPE, Fused, Modules, Residual, operands, resolve
-from .functional import gated_mlp, linear, linear_fp8, mlp
-from .nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation, _can_bypass
-from .quantized import QuantizedLinear
+from .._library import ops
+from ..conversion.layers import ORIGIN, scaling_of
+from ..conversion.recipe import RECIPE, Fused, Modules, Residual, operands, resolve
+from ..functional import gated_mlp, linear, linear_fp8, mlp
+from ..nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation, _can_bypass
+from ..quantized import QuantizedLinear
 
 
 def _alignment(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._library import ops
+from .._library import ops
 
 _linear: Callable[..., Tensor] = ops.lt_linear.default
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from ..flops import GEMM_OPS
 from ._rewrite import rewrite
-from .flops import GEMM_OPS
 
-_SOURCES = ("compilation", "_rewrite", "_graph_nodes", "_activation_graph", "_traced")
+_SOURCES = ("compilation/*.py", "_activation_graph.py", "functional/_traced.py")
 
 
 def is_compiling_ahead_of_time() -> bool:
@@ -56,13 +56,14 @@ def compile_options(mode: str | None = None) -> dict[str, Any]:
     """
     from torch._inductor import custom_graph_pass, list_mode_options
 
-    from . import __version__
+    from .. import __version__
 
     modes = list_mode_options()
     if mode not in (None, *modes):
         raise ValueError(f"mode must be None or one of {', '.join(modes)}, but got {mode!r}")
     custom_graph_pass.CustomGraphPass.register(_RewritePass)
-    files = tuple(str(Path(__file__).with_name(f"{name}.py")) for name in _SOURCES)
+    package = Path(__file__).parents[1]
+    files = tuple(str(file) for pattern in _SOURCES for file in sorted(package.glob(pattern)))
     rewrite_pass = _RewritePass(__version__, custom_graph_pass.get_hash_for_files(files))
     ours = {"pre_grad_custom_pass": rewrite_pass, "use_pre_grad_passes": True}  # "lite" has it off
     return {**modes[mode or "default"], **ours}

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._checkpoint_files import StoredTensor, open_checkpoint
-from ._checkpoint_formats import Scheme, Schemes, read_schemes
-from ._meta_buffers import recomputed
-from .freezing import Model, freeze, plain_weight
-from .quantized import WEIGHT_DTYPE, FrozenWeight, QuantizedLinear, scale_shape
+from ..freezing import Model, freeze, plain_weight
+from ..quantized import WEIGHT_DTYPE, FrozenWeight, QuantizedLinear, scale_shape
+from .files import StoredTensor, open_checkpoint
+from .formats import Scheme, Schemes, read_schemes
+from .meta_buffers import recomputed
 
 _CPU = torch.device("cpu")
 _SCALE_DTYPES = ("F64", "F32", "F16", "BF16", "F8_E8M0")

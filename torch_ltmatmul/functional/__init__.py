@@ -14,9 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
+from .._library import ops
+from ..activations import STOCK, checked_name
 from . import _traced
-from ._library import ops
-from .activations import STOCK, checked_name
 
 # Naming the overload saves a microsecond of resolution on every call.
 _linear: Callable[..., Tensor] = ops.lt_linear.default

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from .activations import STOCK, checked_name
-from .functional import SCALINGS, gated_mlp, linear, linear_fp8, mlp
+from ..activations import STOCK, checked_name
+from ..functional import SCALINGS, gated_mlp, linear, linear_fp8, mlp
 
 _GRAD_DTYPES = (None, torch.float8_e4m3fn, torch.float8_e5m2)
 _BLOCK_FP8 = (None, "tensor", "row", "block")

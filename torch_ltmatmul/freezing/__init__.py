@@ -7,9 +7,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .functional import SCALINGS, quantize
-from .nn import Float8Linear, Linear, _check_choice
-from .quantized import FrozenWeight, QuantizedLinear, weight_granularity
+from ..functional import SCALINGS, quantize
+from ..nn import Float8Linear, Linear, _check_choice
+from ..quantized import FrozenWeight, QuantizedLinear, weight_granularity
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..activations import STOCK
 from . import _stock_fp8
 from ._stock_fp8 import as_rows
-from .activations import STOCK
 
 _MASK_GROUP = 128
 
