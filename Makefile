@@ -32,7 +32,7 @@ endif
 
 # It downloads several PyTorches and builds for each.
 test-install:
-	$(RUN) --extra test-install python -m pytest --noconftest -v tests/install_matrix.py $(ARGS)
+	$(RUN) --extra test-install python -m pytest --noconftest -v tests/package/install_matrix.py $(ARGS)
 
 bench: build
 	$(RUN) python -m benchmarks $(ARGS)

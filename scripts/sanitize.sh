@@ -19,7 +19,7 @@ start() {
   jobs[$1]=$!
 }
 
-cases=("${PYTHON:-python}" tests/sanitizer_cases.py)
+cases=("${PYTHON:-python}" -m tests.support.sanitizer_cases)
 ours=(--kernel-name kns=ltmatmul)
 # cuBLASLt and PyTorch probe for features with calls that fail, which memcheck would report.
 start memcheck "${ours[@]}" --report-api-errors no --padding 256 "${cases[@]}"

@@ -13,7 +13,7 @@ from torch_ltmatmul.testing import poisoned_memory
 
 NO_GPU = "needs a CUDA GPU"
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_configure(config):

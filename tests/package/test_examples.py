@@ -1,0 +1,72 @@
+"""Runs the examples and the demo, in this process to save their start-up time."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_ltmatmul as lt
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TINY = ("--width", 64, "--depth", 1, "--context", 16, "--batch", 8)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a script as `python script arguments` would, and returns what it printed."""
+
+    def run(script, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        try:
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        return capsys.readouterr().out
+
+    yield run
+    lt.cache_clear()  # one example tunes
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in EXAMPLES.glob("[0-9]*.py")))
+def test_example_runs(run, script):
+    assert run(script)
+
+
+def test_demo_learns_the_same_with_each_kind_of_layer(run):
+    out = run("train_gpt.py", *TINY, "--steps", 30, "--learning-rate", 5e-3)
+    on_gpu = torch.cuda.is_available()
+    assert ("No CUDA GPU" in out) != on_gpu
+    rows = [line.split()[-5:] for line in out.splitlines()[-3:]]
+    losses = [float(row[1]) for row in rows]
+    assert losses[0] < 4  # guessing gives ln 256 = 5.5
+    assert losses == pytest.approx([losses[0]] * 3, rel=0.02)
+    # Four linears in the block and the head, with three GEMMs each.
+    assert [int(row[4]) for row in rows] == ([0, 15, 15] if on_gpu else [0, 0, 0])
+
+
+def test_demo_trains_on_the_shortest_file_that_it_accepts(run, tmp_path):
+    path = tmp_path / "any bytes.txt"
+    path.write_bytes(bytes(range(256 - 170, 256)))
+    assert "170 bytes of text" in run("train_gpt.py", path, *TINY, "--steps", 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.txt"], "cannot read missing.txt: No such file"),
+        (["."], "cannot read .: Is a directory"),
+        (["short.txt"], "short.txt is too short: it has 169 bytes, and --context 16 needs 170"),
+        (["--width", 100], "--width must be a multiple of 64, but got 100"),
+        (["--steps", 0], "--steps must be positive, but got 0"),
+    ],
+)
+def test_demo_names_bad_input(run, monkeypatch, tmp_path, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("short.txt").write_text("x" * 169)
+    with pytest.raises(SystemExit):
+        run("train_gpt.py", *TINY, *arguments)
+    assert message in capsys.readouterr().err

@@ -1,0 +1,149 @@
+"""Every op and module as one linear layer, so that a case is written once for all of them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import torch_ltmatmul as lt
+from tests.support.fp8 import SCALINGS, WEIGHT_GROUPS, ternary
+from tests.support.oracle import stock_linear
+
+EPILOGUE_OF = {"none": "bias", "relu": "relu_bias", "gelu_tanh": "gelu_bias"}
+
+
+class Form(NamedTuple):
+    """`build(weight, bias)` gives a function of the input. Most take an `activation` too."""
+
+    name: str
+    build: Callable
+    scaling: str | None = None
+    trains: tuple[str, ...] = ("input", "weight", "bias")
+
+
+def _function(fn, weight, bias, activation="none", **options):
+    return partial(fn, weight=weight, bias=bias, activation=activation, **options)
+
+
+def _identity(weight):
+    return torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+
+
+def _mlp(weight, bias, activation="none", *, fp8=None):
+    second = _identity(weight)
+    return lambda input: lt.mlp(input, weight, bias, second, None, activation, fp8=fp8)
+
+
+def _gated_mlp(weight, bias, activation="none", *, fp8=None):
+    weights = weight, torch.zeros_like(weight), _identity(weight)
+    biases = {"gate_bias": bias, "up_bias": torch.ones_like(bias)}
+    return lambda input: lt.gated_mlp(input, *weights, activation, **biases, fp8=fp8)
+
+
+def _matmul(weight, bias, activation="none", *, scaling=None, planned=False):
+    arguments = {"b": weight.T, "bias": bias}
+    if scaling:
+        data, scale = lt.quantize(weight.detach(), scaling)
+        arguments = {"b": data.T, "b_scale": scale.t(), "bias": bias.detach()}
+    options = {"epilogue": EPILOGUE_OF[activation], "out_dtype": bias.dtype if scaling else None}
+    plans, rows = {}, {"block_shape": (1, 128)} if scaling == "block" else {}
+
+    def layer(input):
+        operands = arguments | {"a": input}
+        if scaling:
+            operands["a"], scale = lt.quantize(input.detach(), scaling, **rows)
+            operands["a_scale"] = scale.unflatten(0, input.shape[:-1]) if scale.dim() > 1 else scale
+        if not planned:
+            return lt.matmul_epilogue(**operands, **options).out
+        if input.shape not in plans:
+            plans[input.shape] = lt.Plan(**operands, **options)
+        return plans[input.shape](**operands).out
+
+    return layer
+
+
+def _quantized_linear(weight, bias, *, scaling):
+    layer = nn.Linear(1, 1, dtype=weight.dtype, device=weight.device)
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight.detach())
+    layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+    return lt.quantize_weights(layer, scaling)
+
+
+def _in_fp8(name, build, option, scalings, **fields):
+    return [Form(f"{name}-{s}", partial(build, **{option: s}), s, **fields) for s in scalings]
+
+
+MATMUL = Form("matmul_epilogue", _matmul)
+QUANTIZED = _in_fp8(
+    "QuantizedLinear", _quantized_linear, "scaling", WEIGHT_GROUPS, trains=("input", "bias")
+)
+FP8_MATMULS = _in_fp8("matmul_epilogue", _matmul, "scaling", SCALINGS, trains=())
+FORMS = [
+    Form("linear", partial(_function, lt.linear)),
+    Form("mlp", _mlp),
+    Form("gated_mlp", _gated_mlp),
+    MATMUL,
+    *_in_fp8("linear_fp8", partial(_function, lt.linear_fp8), "scaling", WEIGHT_GROUPS),
+    *_in_fp8("mlp", _mlp, "fp8", SCALINGS),
+    *_in_fp8("gated_mlp", _gated_mlp, "fp8", SCALINGS),
+    *FP8_MATMULS,
+    *QUANTIZED,
+]
+# They pad nothing, so they take only the cases whose widths are multiples of 16.
+PLANS = [
+    Form("Plan", partial(_matmul, planned=True), trains=()),
+    *_in_fp8("Plan", partial(_matmul, planned=True), "scaling", ["tensor"], trains=()),
+]
+
+
+def each(forms, devices=("cpu", "cuda")):
+    """Parametrizes `form` and `device`."""
+    pairs = [
+        pytest.param(form, device, id=f"{form.name}-{device}", marks=[pytest.mark.gpu] * on_gpu)
+        for form in forms
+        for device in devices
+        if (on_gpu := device == "cuda") or form not in PLANS
+    ]
+    return pytest.mark.parametrize(("form", "device"), pairs)
+
+
+def lossless_operands(tokens, k, n, device, dtype=torch.bfloat16):
+    """Each output takes one input, so that no scaling rounds a hidden tensor or its gradient."""
+    make = partial(ternary, dtype=dtype, device=device)
+    chosen = (torch.randperm(max(k, n))[:n, None] == torch.arange(k)).to(device)
+    weight = chosen * (2 * make(n, k).abs() - 1)
+    return {"input": make(*tokens, k), "weight": weight, "bias": make(n), "grad": make(*tokens, n)}
+
+
+def results_of(form, input, weight, bias, grad, context=torch.enable_grad):
+    """The output, and the gradient of each operand that the form trains, by name."""
+    operands = {"input": input, "weight": weight, "bias": bias}
+    leaves = {name: nn.Parameter(t.detach(), name in form.trains) for name, t in operands.items()}
+    layer = form.build(leaves["weight"], leaves["bias"])
+    with context():
+        out = layer(leaves["input"])
+    trained = [leaves[name] for name in form.trains]
+    gradients = torch.autograd.grad(out, trained, grad.to(out.dtype)) if trained else []
+    return {"out": out.detach(), **dict(zip(form.trains, gradients, strict=True))}
+
+
+def assert_only_rounded(actual, exact, rtol=2.0**-7):
+    """Whole numbers or powers of two, but for the last place of an FP8 scale."""
+    exact = torch.as_tensor(exact, dtype=torch.float64, device=actual.device)
+    exact = exact.expand(actual.shape) if exact.dim() < 2 else exact
+    torch.testing.assert_close(actual.double(), exact, rtol=rtol, atol=1e-3)
+
+
+def check_form(form, operands, **options):
+    """Judges a form on operands that FP8 holds exactly, and returns its results."""
+    stock = form._replace(build=partial(_function, stock_linear))
+    exact = results_of(stock, **{name: tensor.double() for name, tensor in operands.items()})
+    actual = results_of(form, **operands, **options)
+    for name, result in actual.items():
+        assert result.shape == exact[name].shape, name
+        assert_only_rounded(result, exact[name])
+    return actual

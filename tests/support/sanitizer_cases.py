@@ -1,0 +1,132 @@
+"""`python -m tests.support.sanitizer_cases [--no-gemms]` launches each kernel in each form.
+
+scripts/sanitize.sh runs it under compute-sanitizer. Operands are made on the CPU and end where
+their allocation ends, and every result is copied back, which shows an element that nobody wrote.
+"""
+
+import itertools
+import sys
+
+import torch
+
+import torch_ltmatmul as lt
+from tests.support.fp8 import BF16, E4M3, E5M2, FP16, FP32
+from tests.support.oracle import ACTIVATIONS, DTYPES
+from torch_ltmatmul._library import ops
+
+# The values of the enums in csrc/kernels/fp8_types.h.
+NONE, TENSOR, ROW, BLOCKS_1X128, BLOCKS_128X128 = range(5)
+
+# The straight and the transposed grain in each scaling.
+OF_A_GRADIENT = [(TENSOR, TENSOR), (ROW, ROW), (BLOCKS_1X128, BLOCKS_1X128)]
+OF_AN_INPUT = [*OF_A_GRADIENT[:2], (BLOCKS_1X128, BLOCKS_128X128), (NONE, BLOCKS_128X128)]
+OF_A_COPY = [*OF_AN_INPUT, OF_A_GRADIENT[-1], (TENSOR, NONE), (NONE, TENSOR)]
+
+# In the order of their enum, each with the number of its operands.
+PRODUCERS = [
+    (1, OF_A_COPY),
+    (1, OF_AN_INPUT),
+    (2, OF_AN_INPUT),
+    (2, OF_A_GRADIENT),
+    (3, OF_A_GRADIENT),
+]
+
+# Rows, columns, the gap after each row, and the offset of the first.
+FORMS = (
+    (128, 128, 0, 0),  # a whole tile
+    (133, 136, 0, 0),  # dense and aligned, with ragged tiles
+    (131, 144, 8, 8),  # aligned and strided
+    (37, 131, 0, 0),  # unaligned by its width
+    (5, 24, 1, 1),  # unaligned by its address
+    (1, 1, 0, 0),
+)
+TALL = (2051, 16, 0, 0)  # its column sums take several slabs
+
+
+def matrix(form, dtype, device):
+    rows, columns, gap, offset = form
+    buffer = torch.randn(offset + rows * (columns + gap) - gap).to(dtype).to(device)
+    return buffer.as_strided((rows, columns), (columns + gap, 1), offset)
+
+
+def vector(size, dtype, device):
+    return torch.randn(size).to(dtype).to(device)
+
+
+def pointwise(device):
+    activations = itertools.cycle(name for name in ACTIVATIONS if name != "none")
+    for dtype, form in itertools.product(DTYPES, (*FORMS, TALL)):
+        x, activation = matrix(form, dtype, device), next(activations)
+        yield ops._activate(x, activation)
+        yield ops._activate(x, activation, x)
+        yield from ops._gate_backward(x, x, x, activation)
+        sums_dtype = torch.promote_types(dtype, FP32)
+        yield ops._linear_backward(x, None, None, None, "none", True, dtype)[2]
+        yield ops._linear_backward(x, None, None, x, activation, True, sums_dtype)[2]
+        for rows, columns in ((form[0] + 3, form[1] + 13), (form[0], max(form[1] - 3, 1))):
+            yield ops._pad(x, rows, columns) if device == "cuda" else None
+
+
+def casts(device):
+    variants = itertools.cycle(itertools.product((E4M3, E5M2), range(1, 5), (True, True, False)))
+    scale = torch.full((1,), 0.01).to(device)
+    for dtype, form in itertools.product((BF16, FP16, FP32), FORMS):
+        x = matrix(form, dtype, device)
+        for producer, (count, grains) in enumerate(PRODUCERS):
+            # float16 shares its code with bfloat16, but for the conversions.
+            for straight, transposed in grains[: 2 if dtype == FP16 else None]:
+                fp8, activation, sums = next(variants)
+                sums = FP32 if sums and OF_A_GRADIENT[-1] in grains else None
+                request = [x] * count, producer, activation, fp8, straight, transposed, True
+                results = ops._cast_fp8(*request, None, None, sums)
+                # Transposed block scales have padding that nobody reads or writes.
+                padded = transposed >= BLOCKS_1X128
+                yield from (t for t in results if not (padded and t.dtype == FP32 and t.dim() == 2))
+        yield from ops._cast_fp8([x], 0, 0, E4M3, TENSOR, TENSOR, True, scale, None, None)
+        yield from ops._cast_fp8([x], 0, 0, E4M3, ROW, ROW, False, None, None, None)
+        for scaling in ("tensor", "row", "block"):
+            yield lt.dequantize(*lt.quantize(x, scaling, dtype=next(variants)[0]), dtype)
+
+
+def decoding(device):
+    shapes = ((1, 16, 1), (8, 1040, 33), (9, 4096, 32), (33, 272, 70))
+    for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
+        for gap, scale_shape in ((0, (n, 1)), (16, (1,))):
+            input, weight = matrix((m, k, gap // 16, 0), dtype, device), (n, k, gap, 0)
+            scale, bias = torch.ones(scale_shape).to(device), vector(n, dtype, device)
+            yield ops._weight_only_linear(input, matrix(weight, E4M3, device), scale, bias)
+
+
+def around_gemms(device):
+    """What only an op reaches: bias, residual and mask in the activation kernels, and cropping."""
+    routes = (("unfused", "drelu", "padded", "column_sum"), ("fused", "unpadded"))
+    for dtype, form, names in itertools.product((BF16, FP32), FORMS[2:4], routes):
+        x = matrix(form, dtype, device).requires_grad_()
+        weight = matrix((form[1], form[1], 0, 0), dtype, device).requires_grad_()
+        bias = vector(form[1], dtype, device).requires_grad_()
+        with lt.force_route(*names):
+            for out in (
+                lt.linear(x, weight, bias, "gelu", residual=x),
+                lt.mlp(x, weight, bias, weight, bias, "relu"),
+                lt.gated_mlp(x, weight, weight, weight, fp8="tensor" if dtype == BF16 else None),
+            ):
+                yield from torch.autograd.grad(out, (x, weight), x.detach())
+    batches = matrix((3 * 5, 9, 0, 1), FP16, device).unflatten(0, (3, 5))
+    with lt.force_route("padded"):
+        yield lt.matmul_epilogue(batches, batches.mT).out
+
+
+def run(device, *, gemms=True):
+    """Returns the number of results."""
+    count = 0
+    for cases in (pointwise, casts, decoding, *([around_gemms] if gemms else [])):
+        for result in cases(device):
+            if result is not None:
+                result.detach().cpu()
+                count += 1
+    return count
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(run("cuda", gemms="--no-gemms" not in sys.argv), "results")
