@@ -1,12 +1,12 @@
 """Shows which GEMMs a piece of code runs."""
 
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from ._library import ops
+from ._switches import fork_safe_lock
 from ._table import table
 
 
@@ -40,7 +40,7 @@ def _parse(line: str) -> GemmRecord:
     return GemmRecord(op, int(m), int(k), int(n), getattr(torch, dtype), *rest)
 
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _open: dict[object, Explanation] = {}
 
 

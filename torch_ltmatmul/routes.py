@@ -4,21 +4,17 @@ They are process-wide, because backward runs on another thread. In eager mode, a
 runs after a block has ended keeps the routes and the invariance of its forward.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ._library import ops
-from ._switches import switched_on
+from ._switches import Setting, switched_on
 
 ROUTES: tuple[str, ...] = tuple(ops._route_names())
 
-_lock = threading.Lock()
-_blocks: dict[object, tuple[str, ...]] = {}
-
-
-def _apply() -> None:
-    ops._force_routes([name for names in _blocks.values() for name in names])
+_forced: Setting[tuple[str, ...]] = Setting(
+    lambda blocks: ops._force_routes([name for names in blocks for name in names])
+)
 
 
 @contextmanager
@@ -38,16 +34,8 @@ def force_route(*names: str) -> Iterator[None]:
     for name in names:
         if name not in ROUTES:
             raise ValueError(f"a route must be one of {', '.join(ROUTES)}, but got {name!r}")
-    block = object()
-    with _lock:
-        _blocks[block] = names
-        _apply()
-    try:
+    with _forced.held(names):
         yield
-    finally:
-        with _lock:
-            del _blocks[block]
-            _apply()
 
 
 @contextmanager
