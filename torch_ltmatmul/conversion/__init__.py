@@ -1,6 +1,6 @@
 """Turns a stock model into one that runs our ops, and back.
 
-`tracing` records what a method computes, `recognition` makes a `recipe` of that, and `classes`
+`tracing` records what a method computes, `recognition` makes a `recipe` of that, and `changes`
 gives the module a class that follows it. `layers` and `selection` deal with the linear layers.
 """
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from .._classes import Override, override_of, replace_class, stock_class, subclass
 from ..freezing import Model
 from ..nn import _BLOCK_FP8, _check_choice
-from .classes import Override, override_of, replace_class, stock_class, subclass
 from .layers import NOTE, ORIGIN, convert_layer, is_fusible, is_linear, is_ours, revert_layer
 from .recipe import RECIPE, make_method
 from .recognition import Usable, recognise

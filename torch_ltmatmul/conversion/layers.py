@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..freezing import _is_conv1d
+from .._classes import Method, Override, override_of, replace_class, subclass
+from .._libraries import is_conv1d
 from ..functional import linear, linear_fp8
 from ..nn import _BLOCK_FP8, Float8Linear, Linear, _is_default_float8
 from ..quantized import QuantizedLinear
-from .classes import Method, Override, override_of, replace_class, subclass
 from .recipe import transposed
 
 # In a module's __dict__: the class that it had before, and why it is as it is.
@@ -30,7 +30,7 @@ def _make_conv1d_forward(stock: type[nn.Module], name: str) -> Method:
 
 def conv1d_class(module: nn.Module) -> type[nn.Module] | None:
     """Transformers' `Conv1D`, if `module` is one or derives from one."""
-    found = [kind for kind in type(module).__mro__ if _is_conv1d(kind)]
+    found = [kind for kind in type(module).__mro__ if is_conv1d(kind)]
     return found[-1] if found else None
 
 
@@ -54,12 +54,6 @@ def is_fusible(layer: nn.Module) -> bool:
     return is_ours(layer)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The layer inside PEFT's wrappers, which takes their place again when they are unloaded."""
-    inner = dict(module.named_children()).get("base_layer")  # a ScriptModule's are in no dict
-    return module if inner is None else unwrapped(inner)
-
-
 def scaling_of(layer: nn.Module) -> str | None:
     if isinstance(layer, Float8Linear | QuantizedLinear):
         return layer.scaling
@@ -71,13 +65,6 @@ def settings(layer: nn.Module) -> dict[str, object]:
     if isinstance(layer, Float8Linear):
         return {"scaling": layer.scaling, **_FLOAT8_DEFAULTS}
     return {} if isinstance(layer, Linear) else {"_lt_scaling": scaling_of(layer)}
-
-
-def features(layer: Any) -> tuple[int, int]:
-    """K and N. The weight cannot tell them: it may be flattened, or computed when it is read."""
-    if isinstance(layer, nn.Linear):
-        return layer.in_features, layer.out_features
-    return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf
 
 
 def convert_layer(layer: nn.Module, fp8: str | None) -> None:

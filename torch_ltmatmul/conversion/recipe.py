@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._classes import Method, Override, override_of, subclass
 from ..functional import gated_mlp, linear, linear_fp8, mlp
 from ..nn import _has_global_hooks, _is_intercepted
-from .classes import Method, Override, override_of, subclass
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
 

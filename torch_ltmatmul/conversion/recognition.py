@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from .._activation_graph import match_activation, only_user, operation
-from .classes import can_subclass, stock_class
-from .layers import features, is_linear, scaling_of, settings, unwrapped
+from .._classes import can_subclass, stock_class
+from .._libraries import features, unwrapped
+from .layers import is_linear, scaling_of, settings
 from .recipe import AddInput, Call, Fused, Part, Recipe, Residual, Step
 from .tracing import Doubt, Trace, is_sequential, takes_one_argument, trace
 

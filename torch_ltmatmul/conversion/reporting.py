@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._libraries import unwrapped
 from .._table import table
 from ..nn import MLP, Float8Linear, GatedMLP, Linear, _can_bypass
 from ..quantized import QuantizedLinear
 from .changes import check_model, fused_class
-from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of, unwrapped
+from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, Fused, Recipe, resolve
 from .recognition import count_layers, recognise
 from .selection import obstacles

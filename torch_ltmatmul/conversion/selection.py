@@ -1,27 +1,24 @@
 """Which layers `convert` takes, and which of them get FP8."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..freezing import adapter_modules
+from .._classes import can_subclass
+from .._libraries import adapter_modules, features, spared_heads, unwrapped
 from ..functional import _PLAIN
 from ..nn import MLP, Float8Linear, GatedMLP
 from ..quantized import QuantizedLinear
-from .classes import can_subclass
-from .layers import ORIGIN, conv1d_class, features, is_linear, is_ours, unwrapped
+from .layers import ORIGIN, conv1d_class, is_linear, is_ours
 
 # The GEMMs' work grows with K * N and the casts' with K + N. On an H100, FP8 trains faster from
 # about this ratio of the two: 4096 x 4096 and 2048 x 5632 gain, 4096 x 1024 and 768 x 3072 do not.
 FP8_BREAK_EVEN = 1024
 
 _FP8_SOURCES = (torch.bfloat16, torch.float16, torch.float32)
-_HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
-_HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -75,26 +72,9 @@ def obstacles(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> Iterator[nn.Module]:
-    for module in model.modules():
-        for getter in _HEAD_GETTERS:
-            if hasattr(type(module), getter):
-                with suppress(NotImplementedError, AttributeError):  # models without a head
-                    yield from getattr(module, getter)().modules()
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    tables = {id(table) for each in embeddings for table in each.parameters()}
-    for name, layer in layers.items():
-        is_named_so = name.replace(".base_layer", "").rpartition(".")[2] in _HEAD_NAMES
-        if is_named_so or id(layer._parameters.get("weight")) in tables:
-            yield layer
-    for last in list(layers.values())[-1:]:
-        if any(features(last)[1] == embedding.num_embeddings for embedding in embeddings):
-            yield last
-
-
-def _why_not_fp8(layer: nn.Module, spared_heads: set[nn.Module], any_size: bool) -> str:
+def _why_not_fp8(layer: nn.Module, heads: set[nn.Module], any_size: bool) -> str:
     k, n = features(layer)
-    if layer in spared_heads:
+    if layer in heads:
         return "no FP8 for the output head"
     if any(p.dtype not in _FP8_SOURCES for p in layer.parameters()):
         return "FP8 needs bfloat16, float16 or float32 parameters"
@@ -115,10 +95,7 @@ def choose(model: nn.Module, fp8: str | None, filter: Filter | None) -> dict[nn.
     choices = dict.fromkeys(layers.values(), Choice(False, note="the filter refused it"))
     if fp8 is None:
         return choices | dict.fromkeys(taken, Choice(True))
-    heads = set(_heads(model, layers))
-    # A filter that is about other layers lets the head through without meaning to.
-    if filter is not None and (len(taken) == len(layers) or taken <= heads):
-        heads.clear()
+    heads = spared_heads(model, layers, None if filter is None else taken)
     for layer in taken:
         note = _why_not_fp8(layer, heads, any_size=filter is not None)
         choices[layer] = Choice(True, None if note else fp8, note)

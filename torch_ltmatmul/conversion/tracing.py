@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from .._activation_graph import is_known
-from .classes import stock_class
+from .._classes import stock_class
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ESCAPES = ("IMPORT_", "MAKE_FUNCTION", "RETURN_GENERATOR", "YIELD_", "STORE_GLOBAL", "STORE_DEREF")

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._libraries import adapter_modules, is_conv1d
 from ..functional import SCALINGS, quantize
 from ..nn import Float8Linear, Linear, _check_choice
 from ..quantized import FrozenWeight, QuantizedLinear, weight_granularity
@@ -14,21 +15,16 @@ from ..quantized import FrozenWeight, QuantizedLinear, weight_granularity
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _is_conv1d(kind: type) -> bool:
-    """GPT-2's linear layer, which stores its weight transposed. `convert` keeps these names."""
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
 def plain_weight(module: nn.Module) -> Tensor | None:
     """The `[N, K]` weight of a module that is known to be a linear layer and no more."""
     kind = type(module)
-    known = kind in (nn.Linear, Linear, Float8Linear, QuantizedLinear) or _is_conv1d(kind)
+    known = kind in (nn.Linear, Linear, Float8Linear, QuantizedLinear) or is_conv1d(kind)
     if not known or "forward" in module.__dict__:
         return None
     weight = module._parameters.get("weight")  # pruning and weight_norm take it from here
     if type(weight) is not nn.Parameter:
         return None
-    return weight.detach().t() if _is_conv1d(kind) else weight.detach()
+    return weight.detach().t() if is_conv1d(kind) else weight.detach()
 
 
 def freeze(model: nn.Module, layers: dict[nn.Module, FrozenWeight]) -> None:
@@ -49,13 +45,6 @@ def freeze(model: nn.Module, layers: dict[nn.Module, FrozenWeight]) -> None:
                 module.use_nested_tensor = False
             else:
                 module.activation_relu_or_gelu = 0
-
-
-def adapter_modules(parent: nn.Module) -> Iterator[nn.Module]:
-    """The modules that hold the matrices of PEFT's adapters, if `parent` is such a wrapper."""
-    for name, child in parent.named_children():
-        if name in getattr(parent, "adapter_layer_names", ()):
-            yield from child.modules()
 
 
 def _needed_unquantised(parent: nn.Module) -> Iterator[nn.Module]:
@@ -116,7 +105,7 @@ def quantize_weights(
     done: dict[tuple[int, bool], tuple[nn.Parameter, Tensor]] = {}
     layers = {}
     for name, (layer, weight) in _chosen_layers(model, filter).items():
-        tie = id(layer.weight), _is_conv1d(type(layer))
+        tie = id(layer.weight), is_conv1d(type(layer))
         if tie not in done:
             done[tie] = _quantized(f"{name}.weight".removeprefix("."), weight, scaling)
         data, scale = done[tie]

@@ -1,0 +1,82 @@
+"""What we know of the modules of transformers, timm, PEFT and Accelerate. It imports none."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+_HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
+_HEAD_NAMES = ("lm_head", "head", "classifier", "score")
+
+
+def is_conv1d(kind: type) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed. `convert` keeps these names."""
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def features(layer: Any) -> tuple[int, int]:
+    """K and N. The weight cannot tell them: it may be flattened, or computed when it is read."""
+    if isinstance(layer, nn.Linear):
+        return layer.in_features, layer.out_features
+    return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf
+
+
+def output_heads(model: nn.Module, layers: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    """The modules that give `model`'s logits. `layers` are its linear ones by name, in order."""
+    for module in model.modules():
+        for getter in _HEAD_GETTERS:
+            if hasattr(type(module), getter):
+                with suppress(NotImplementedError, AttributeError):  # models without a head
+                    yield from getattr(module, getter)().modules()
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    tables = {id(table) for each in embeddings for table in each.parameters()}
+    for name, layer in layers.items():
+        is_named_so = name.replace(".base_layer", "").rpartition(".")[2] in _HEAD_NAMES
+        if is_named_so or id(layer._parameters.get("weight")) in tables:
+            yield layer
+    for last in list(layers.values())[-1:]:
+        if any(features(last)[1] == embedding.num_embeddings for embedding in embeddings):
+            yield last
+
+
+def spared_heads(
+    model: nn.Module, layers: dict[str, nn.Module], accepted: set[nn.Module] | None
+) -> set[nn.Module]:
+    """The heads to keep out of FP8, given the layers that a filter accepts, if there is one."""
+    heads = set(output_heads(model, layers))
+    # A filter that is about other layers lets the head through without meaning to.
+    is_meant = accepted is not None and (len(accepted) == len(layers) or accepted <= heads)
+    return set() if is_meant else heads
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The layer inside PEFT's wrappers, which takes their place again when they are unloaded."""
+    inner = dict(module.named_children()).get("base_layer")  # a ScriptModule's are in no dict
+    return module if inner is None else unwrapped(inner)
+
+
+def adapter_modules(parent: nn.Module) -> Iterator[nn.Module]:
+    """The modules that hold the matrices of PEFT's adapters, if `parent` is such a wrapper."""
+    for name, child in parent.named_children():
+        if name in getattr(parent, "adapter_layer_names", ()):
+            yield from child.modules()
+
+
+def accelerate_hook(module: nn.Module) -> Any:
+    """The hook that Accelerate's dispatch runs around `module`'s forward, or `None`."""
+    return vars(module).get("_hf_hook")
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether the instance's `forward` is more than its class's inside Accelerate's wrapper.
+
+    Removing a hook leaves the bound method itself on the instance.
+    """
+    forward = vars(module).get("forward")
+    if forward is None:
+        return False
+    if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
+        forward = vars(module).get("_old_forward")
+    is_bound = getattr(forward, "__self__", None) is module
+    return not (is_bound and getattr(forward, "__func__", None) is type(module).forward)
