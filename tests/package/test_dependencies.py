@@ -74,15 +74,6 @@ def test_no_module_reaches_a_layer_above_it(layer):
     assert [module for module in reached if module.split(".")[0] in above] == []
 
 
-def test_one_module_uses_inductor():
-    users = [
-        module
-        for module, source in SOURCES.items()
-        if "torch._inductor" in " ".join([source, *imported_names(module)])
-    ]
-    assert users == ["compilation.__init__"]
-
-
 @pytest.mark.parametrize("folder", sorted(path.name for path in CSRC.iterdir() if path.is_dir()))
 def test_a_folder_includes_only_what_lies_below_it(folder):
     def is_allowed(header):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._torch_private import is_in_state_dict
 from ..freezing import Model, freeze, plain_weight
 from ..quantized import WEIGHT_DTYPE, FrozenWeight, QuantizedLinear, scale_shape
 from .files import StoredTensor, open_checkpoint
@@ -31,7 +32,7 @@ class _Slot(NamedTuple):
 
     @property
     def is_stored(self) -> bool:
-        return self.key not in self.module._non_persistent_buffers_set
+        return is_in_state_dict(self.module, self.key)
 
 
 class _Scales(NamedTuple):

@@ -1,6 +1,5 @@
-"""Options that make `torch.compile` rewrite unconverted code. Only this module uses Inductor."""
+"""Options that make `torch.compile` rewrite unconverted code."""
 
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,16 +7,11 @@ from typing import Any
 
 from torch import fx
 
+from .._torch_private import checkpoint_contexts, inductor_modes, register_graph_pass
 from ..flops import GEMM_OPS
 from ._rewrite import rewrite
 
 _SOURCES = ("compilation/*.py", "_activation_graph.py", "functional/_traced.py")
-
-
-def is_compiling_ahead_of_time() -> bool:
-    """Whether AOTInductor is at work on this thread."""
-    state = sys.modules.get("torch._inductor.virtualized")
-    return state is not None and bool(state.V.aot_compilation)
 
 
 def _would_escape_its_policy(graph: fx.Graph) -> bool:
@@ -25,8 +19,7 @@ def _would_escape_its_policy(graph: fx.Graph) -> bool:
 
     A policy that saves `aten.mm` would silently save no GEMM at all after the rewrite.
     """
-    module = graph.owning_module
-    contexts = None if module is None else module.meta.get("_checkpoint_context_fn")
+    contexts = checkpoint_contexts(graph)
     if contexts is None:
         return False
     policy = next(iter(contexts.args), None) if isinstance(contexts, partial) else None
@@ -54,16 +47,13 @@ def compile_options(mode: str | None = None) -> dict[str, Any]:
     `torch.compile` does not take `mode` together with `options`, so give it here, as in
     `compile_options("reduce-overhead")`. The result is a new dict, to which you may add options.
     """
-    from torch._inductor import custom_graph_pass, list_mode_options
-
     from .. import __version__
 
-    modes = list_mode_options()
+    modes = inductor_modes()
     if mode not in (None, *modes):
         raise ValueError(f"mode must be None or one of {', '.join(modes)}, but got {mode!r}")
-    custom_graph_pass.CustomGraphPass.register(_RewritePass)
     package = Path(__file__).parents[1]
     files = tuple(str(file) for pattern in _SOURCES for file in sorted(package.glob(pattern)))
-    rewrite_pass = _RewritePass(__version__, custom_graph_pass.get_hash_for_files(files))
+    rewrite_pass = _RewritePass(__version__, register_graph_pass(_RewritePass, files))
     ours = {"pre_grad_custom_pass": rewrite_pass, "use_pre_grad_passes": True}  # "lite" has it off
     return {**modes[mode or "default"], **ours}

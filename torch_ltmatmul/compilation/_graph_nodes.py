@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .._activation_graph import operation
 from .._library import ops
+from .._torch_private import FakeTensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

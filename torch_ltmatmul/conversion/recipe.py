@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
+from .._torch_private import has_global_hooks, is_intercepted
 from ..functional import gated_mlp, linear, linear_fp8, mlp
-from ..nn import _has_global_hooks, _is_intercepted
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
 
@@ -47,7 +47,7 @@ def _is_live(dropout: Any) -> bool:
 
 def _is_idle(module: nn.Module) -> bool:
     """Whether `module` is a dropout that would only return its input, after some microseconds."""
-    return type(module) is nn.Dropout and not (_is_live(module) or _is_intercepted(module))
+    return type(module) is nn.Dropout and not (_is_live(module) or is_intercepted(module))
 
 
 def transposed(weight: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ def _change(module: nn.Module, attributes: tuple[tuple[str, object], ...]) -> st
 
 def resolve(block: nn.Module, recipe: Recipe) -> Modules | tuple[str, str]:
     """The recipe's modules by path, or else a path and what keeps the recipe from holding."""
-    if _has_global_hooks():
+    if has_global_hooks():
         return "every module", "has a global hook"
     if recipe.attributes and (change := _change(block, recipe.attributes)):
         return "the block", change
@@ -183,7 +183,7 @@ def resolve(block: nn.Module, recipe: Recipe) -> Modules | tuple[str, str]:
         if kind is not None:
             if type(module) is not kind:
                 return path, "is wrapped, replaced or quantised"
-            if _is_intercepted(module):
+            if is_intercepted(module):
                 return path, "has a hook"
             if attributes and (change := _change(module, attributes)):
                 return path, change

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._library import ops
+from .._torch_private import outside_dynamo
 
 _KEY = "PythonTLSSnapshot"
 _NAMES = ("lt_linear", "lt_linear_fp8", "lt_mlp", "lt_gated_mlp", "lt_matmul_epilogue")
@@ -32,7 +33,7 @@ def _register(name: str) -> None:
     _library.impl(op, kernel, _KEY, with_keyset=True)  # type: ignore[no-untyped-call]
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined]  # the public one imports Dynamo at once
+@outside_dynamo
 def _by_rule(name: str, *args: Any, **kwargs: Any) -> Any:
     from . import _rules
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .._torch_private import replicates_implicitly
 from ..functional import BLOCK
 from ._shards import Label, Labels, Split, from_plain
 
@@ -33,11 +34,7 @@ class Operands:
         if isinstance(tensor, DTensor):
             if tensor.device_mesh == self.mesh:
                 return tensor
-        elif (
-            may_be_plain
-            or tensor.dim() == 0
-            or getattr(DTensor._op_dispatcher, "_allow_implicit_replication", False)
-        ):
+        elif may_be_plain or tensor.dim() == 0 or replicates_implicitly():
             if tensor.is_meta or tensor.device.type == self.mesh.device_type:
                 return from_plain(tensor, self.mesh)
             raise RuntimeError(

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from .._library import ops
-from ..compilation import is_compiling_ahead_of_time
+from .._torch_private import TracingMode, is_compiling_ahead_of_time
 from . import _stock_fp8, _stock_ops
 
 
@@ -67,7 +66,7 @@ def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> An
     if is_compiling_ahead_of_time():
         # The runtime of AOTInductor 2.11 hands a custom op the wrong dtype: float32 for float16.
         kwargs = _without_idle_dtypes(args, kwargs)
-        decompose = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+        decompose |= any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
     if not decompose:
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
@@ -75,4 +74,4 @@ def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> An
 
 
 for _op in _DECOMPOSITIONS:
-    torch.library.register_torch_dispatch(_op, FunctionalTensorMode, _functionalize)
+    torch.library.register_torch_dispatch(_op, TracingMode, _functionalize)

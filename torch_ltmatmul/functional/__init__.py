@@ -10,17 +10,16 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from .._library import ops
+from .._torch_private import FakeTensor, FunctionalTensor, without_python_frame
 from ..activations import STOCK, checked_name
 from . import _traced
 
 # Naming the overload saves a microsecond of resolution on every call.
 _linear: Callable[..., Tensor] = ops.lt_linear.default
-_linear_builtin: Callable[..., Tensor] = ops.lt_linear.default._op  # less a Python frame
+_linear_builtin: Callable[..., Tensor] = without_python_frame(_linear)
 _linear_fp8: Callable[..., Tensor] = ops.lt_linear_fp8.default
 _mlp: Callable[..., Tensor] = ops.lt_mlp.default
 _gated_mlp: Callable[..., Tensor] = ops.lt_gated_mlp.default

@@ -7,18 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._library import ops
+from .._torch_private import is_exporting
 
 _linear: Callable[..., Tensor] = ops.lt_linear.default
 
 _MULTIPLE = 8
 _FEWEST_TOKENS = 1024
 _FEWEST_FEATURES = 256
-
-
-def _is_exporting() -> bool:
-    # In PyTorch 2.11, Dynamo takes torch.compiler.is_exporting() for True in every trace.
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def _on_gpu(input: Tensor) -> bool:
@@ -36,7 +31,7 @@ def gains_from_padding(
 
     if (
         not (is_16_bit and _on_gpu(input))
-        or _is_exporting()
+        or is_exporting()
         or input.is_nested
         or input.layout != torch.strided
         or weight.dim() != 2

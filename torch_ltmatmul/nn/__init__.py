@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from .._torch_private import has_global_hooks, is_intercepted
 from ..activations import STOCK, checked_name
 from ..functional import SCALINGS, gated_mlp, linear, linear_fp8, mlp
 
@@ -115,36 +115,13 @@ def _is_default_float8(layer: nn.Module, scaling: str) -> bool:
     )
 
 
-def _has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
-def _is_intercepted(module: nn.Module) -> bool:
-    """Whether calling `module` runs more than its class's forward."""
-    state = module.__dict__  # quicker than attributes, on a class with a __getattr__
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        # Dynamo sets a guard when a method is read, but none for a key that `state` lacks.
-        or module.forward is None
-        or "forward" in state
-    )
-
-
 def _can_bypass(*layers: nn.Module, fp8: str | None) -> bool:
     """Whether a fused op with this `fp8` does all that calling the layers would do."""
     for layer in layers:
         is_plain = _is_default_float8(layer, fp8) if fp8 else type(layer) in (Linear, nn.Linear)
-        if not is_plain or _is_intercepted(layer):
+        if not is_plain or is_intercepted(layer):
             return False
-    return not _has_global_hooks()
+    return not has_global_hooks()
 
 
 class _Block(nn.Module):
