@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -20,7 +23,7 @@ _FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (Tensor.relu, "relu"), (F.
 _MODULES = {nn.Identity: "none", nn.ReLU: "relu", nn.SiLU: "silu"}
 
 
-def checked_name(activation: str) -> str:
+def checked_name(activation: Activation) -> Activation:
     """Returns `activation`, or raises if it is not one of the names."""
     if not isinstance(activation, str) or activation not in STOCK:
         raise ValueError(f"activation must be one of {', '.join(STOCK)}, but got {activation!r}")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._choices import check_choice
 from ._pickled_weight import pickled
 from .functional import BLOCK, SCALINGS, linear_fp8
-from .nn import _check_choice
 
 WEIGHT_DTYPE = torch.float8_e4m3fn
 
@@ -67,7 +67,7 @@ class QuantizedLinear(nn.Linear):
         scaling: str = "row",
         static: bool = False,
     ) -> None:
-        _check_choice("scaling", scaling, SCALINGS)
+        check_choice("scaling", scaling, SCALINGS)
         if static and scaling not in ("tensor", "row"):
             raise ValueError(f"static needs scaling 'tensor' or 'row', but got {scaling!r}")
         nn.Module.__init__(self)  # nn.Linear's would allocate the weight unquantised

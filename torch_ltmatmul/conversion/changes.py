@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from ..freezing import Model
-from ..nn import _BLOCK_FP8, _check_choice
+from ..functional import BLOCK_SCALINGS
 from .layers import NOTE, ORIGIN, convert_layer, is_fusible, is_linear, is_ours, revert_layer
 from .recipe import RECIPE, make_method
 from .recognition import Usable, recognise
@@ -89,7 +90,7 @@ def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = Non
             gets FP8 only if it accepts every layer, or nothing but the head.
     """
     check_model(model)
-    _check_choice("fp8", fp8, _BLOCK_FP8)
+    check_choice("fp8", fp8, (None, *BLOCK_SCALINGS))
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
     choices = choose(model, fp8, filter)

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, replace_class, subclass
 from .._libraries import is_conv1d
-from ..functional import linear, linear_fp8
-from ..nn import _BLOCK_FP8, Float8Linear, Linear, _is_default_float8
+from ..functional import BLOCK_SCALINGS, linear, linear_fp8
+from ..nn import Float8Linear, Linear
+from ..nn._linear import is_default_float8
 from ..quantized import QuantizedLinear
 from .recipe import transposed
 
@@ -50,7 +51,7 @@ def is_ours(module: nn.Module) -> bool:
 def is_fusible(layer: nn.Module) -> bool:
     """Whether `layer` is ours, and has no option that the fused ops lack."""
     if isinstance(layer, Float8Linear):
-        return layer.scaling in _BLOCK_FP8 and _is_default_float8(layer, layer.scaling)
+        return layer.scaling in BLOCK_SCALINGS and is_default_float8(layer, layer.scaling)
     return is_ours(layer)
 
 

@@ -6,7 +6,8 @@ from torch import nn
 
 from .._libraries import unwrapped
 from .._table import table
-from ..nn import MLP, Float8Linear, GatedMLP, Linear, _can_bypass
+from ..nn import MLP, Float8Linear, GatedMLP, Linear
+from ..nn._blocks import can_bypass
 from ..quantized import QuantizedLinear
 from .changes import check_model, fused_class
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
@@ -74,7 +75,7 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
     if RECIPE in vars(block):
         return _fused_block(block, vars(block)[RECIPE])
     if isinstance(block, MLP | GatedMLP):
-        if _can_bypass(*block.children(), fp8=block.fp8):
+        if can_bypass(*block.children(), fp8=block.fp8):
             return "fused", block.fp8, "it was built as one of our blocks"
         return "unfused", None, "a layer has a hook, or is wrapped, replaced or quantised"
     if isinstance(block, nn.ModuleList | nn.ModuleDict) or unwrapped(block) is not block:

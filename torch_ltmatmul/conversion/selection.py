@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._classes import can_subclass
 from .._libraries import adapter_modules, features, spared_heads, unwrapped
-from ..functional import _PLAIN
+from ..functional._subclasses import PLAIN
 from ..nn import MLP, Float8Linear, GatedMLP
 from ..quantized import QuantizedLinear
 from .layers import ORIGIN, conv1d_class, is_linear, is_ours
@@ -50,7 +50,7 @@ def _own_obstacle(layer: nn.Module) -> str | None:
     weight = layer._parameters.get("weight")
     if weight is None and not isinstance(layer, nn.Linear):
         return "its weight is not a parameter"
-    if type(weight) not in _PLAIN and type(weight).__name__ != "DTensor":
+    if type(weight) not in PLAIN and type(weight).__name__ != "DTensor":
         return f"its weight is a {type(weight).__name__}"
     return None
 

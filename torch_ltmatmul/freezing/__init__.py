@@ -7,9 +7,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._choices import check_choice
 from .._libraries import adapter_modules, is_conv1d
 from ..functional import SCALINGS, quantize
-from ..nn import Float8Linear, Linear, _check_choice
+from ..nn import Float8Linear, Linear
 from ..quantized import FrozenWeight, QuantizedLinear, weight_granularity
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -101,7 +102,7 @@ def quantize_weights(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
-    _check_choice("scaling", scaling, SCALINGS)
+    check_choice("scaling", scaling, SCALINGS)
     done: dict[tuple[int, bool], tuple[nn.Parameter, Tensor]] = {}
     layers = {}
     for name, (layer, weight) in _chosen_layers(model, filter).items():

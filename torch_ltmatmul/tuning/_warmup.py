@@ -11,7 +11,8 @@ from .._library import ops
 from ..conversion.layers import ORIGIN, scaling_of
 from ..conversion.recipe import RECIPE, Fused, Modules, Residual, operands, resolve
 from ..functional import gated_mlp, linear, linear_fp8, mlp
-from ..nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation, _can_bypass
+from ..nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation
+from ..nn._blocks import can_bypass
 from ..quantized import QuantizedLinear
 
 
@@ -118,7 +119,7 @@ def _calls(module: nn.Module, bypassed: frozenset[nn.Module] = frozenset()) -> I
     if isinstance(module, MLP | GatedMLP):
         names = ("fc1", "fc2") if isinstance(module, MLP) else ("gate_proj", "up_proj", "down_proj")
         layers = [module.get_submodule(name) for name in names]
-        if _can_bypass(*layers, fp8=module.fp8):
+        if can_bypass(*layers, fp8=module.fp8):
             recompute = module.recompute
             yield _fused_call(module, layers, module.activation, module.fp8, recompute=recompute)
             return
