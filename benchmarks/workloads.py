@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
-from torch_ltmatmul.activations import STOCK
+from torch_ltmatmul.activations import STOCK, Activation
+from torch_ltmatmul.functional import BLOCK_SCALINGS, BlockScaling, Scaling
 
 from .report import Table
 from .timer import Operands, Timer, Variant
@@ -45,7 +46,7 @@ FP8_SHAPES = (
     Shape(16384, 8192, 8192),
 )
 SMALL = Shape(16, 256, 256)  # the host sets its time
-SCALINGS = ("tensor", "row", "block")
+SCALINGS = BLOCK_SCALINGS
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}
 
 
@@ -138,7 +139,7 @@ def measure_in_dtypes(
             replace(workload, dtype=DTYPES[dtype]).measure(timer, table, f"{dtype} {label}")
 
 
-def linear(shape: Shape, activation: str = "none", bias: bool = True) -> Workload:
+def linear(shape: Shape, activation: Activation = "none", bias: bool = True) -> Workload:
     def stock(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return STOCK[activation](F.linear(input, weight, bias))
 
@@ -150,14 +151,14 @@ def linear(shape: Shape, activation: str = "none", bias: bool = True) -> Workloa
 
 
 def fp8_linear(
-    shape: Shape, scaling: str, bias: bool = False, fast_accum: bool | None = None
+    shape: Shape, scaling: Scaling, bias: bool = False, fast_accum: bool | None = None
 ) -> Workload:
     """Forward + backward. The stock layer stays in bf16."""
     ours = partial(lt.linear_fp8, scaling=scaling, fast_accum=fast_accum)
     return replace(linear(shape, bias=bias), ours=ours, backward=True)
 
 
-def mlp(shape: Shape, activation: str, recompute: bool = False) -> Workload:
+def mlp(shape: Shape, activation: Activation, recompute: bool = False) -> Workload:
     act = STOCK[activation]
 
     def stock(input: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
@@ -170,7 +171,7 @@ def mlp(shape: Shape, activation: str, recompute: bool = False) -> Workload:
     return Workload(shape, ((n, k), (n,), (k, n), (k,)), k, stock, ours, backward=True)
 
 
-def swiglu(shape: Shape, recompute: bool = False, fp8: str | None = None) -> Workload:
+def swiglu(shape: Shape, recompute: bool = False, fp8: BlockScaling | None = None) -> Workload:
     def stock(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return F.linear(F.silu(F.linear(input, gate)) * F.linear(input, up), down)
 

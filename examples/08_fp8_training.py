@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import BlockScaling
 
 device = "cuda" if torch.cuda.is_available() else "cpu"  # the CPU emulates the same rounding
 
@@ -13,7 +14,7 @@ x = torch.randn(250, 128, device=device)  # any token count will do
 target = x.roll(1, dims=1).tanh()
 
 
-def train(fp8: str | None) -> float:
+def train(fp8: BlockScaling | None) -> float:
     torch.manual_seed(1)
     model = nn.Sequential(
         lt.Float8Linear(128, 128, scaling=fp8) if fp8 else lt.Linear(128, 128),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import BlockScaling
 
 VOCABULARY = 256
 HEAD_WIDTH = 64
@@ -32,7 +33,7 @@ STOCK = Layers(nn.Linear)
 OURS = Layers(lt.Linear, partial(lt.MLP, activation="gelu_tanh"))
 
 
-def float8_layers(scaling: str) -> Layers:
+def float8_layers(scaling: BlockScaling) -> Layers:
     """FP8 in every block. The head is left alone, because its errors go straight to the loss."""
     mlp = partial(lt.MLP, activation="gelu_tanh", fp8=scaling)
     return Layers(partial(lt.Float8Linear, scaling=scaling), mlp, head=nn.Linear)

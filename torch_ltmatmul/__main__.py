@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import __version__, cublaslt_version, gated_mlp, linear, mlp, supported
-from .activations import STOCK
+from .activations import STOCK, Activation
 
 EPILOGUES = (
     *("none", "bias", "relu", "relu_bias", "relu_aux", "relu_aux_bias"),
@@ -118,7 +119,7 @@ def _checks(device: str) -> Iterator[tuple[str, Check]]:
         "SwiGLU": (gated_mlp, _stock_swiglu, [(m, k), (n, k), (n, k), (k, n)]),
         "unaligned linear": (linear, F.linear, [(33, 63), (127, 63), (127,)]),
     }
-    for activation in STOCK:
+    for activation in get_args(Activation):
         ours, stock = (partial(layer, activation=activation) for layer in (linear, _stock_linear))
         cases[f"linear with activation {activation}"] = (ours, stock, [(m, k), (n, k), (n,)])
     for dtype in TOLERANCES:

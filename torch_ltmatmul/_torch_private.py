@@ -111,7 +111,8 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 if not _can_see_hooks():  # decided here, because two of them run on each call of a block
-    has_global_hooks = has_hooks = is_intercepted = lambda *_: True
+    _always: Any = lambda *_: True  # noqa: E731
+    has_global_hooks = has_hooks = is_intercepted = _always
 
 
 def is_in_state_dict(module: nn.Module, key: str) -> bool:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ._choices import check_choice
 from ._pickled_weight import pickled
-from .functional import BLOCK, SCALINGS, linear_fp8
+from .functional import BLOCK, SCALINGS, Scaling, linear_fp8
 
 WEIGHT_DTYPE = torch.float8_e4m3fn
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 4: torch.int32}
 
 
-def weight_granularity(scaling: str) -> str:
+def weight_granularity(scaling: Scaling) -> Scaling:
     """What one of a weight's scales covers, where the weight is quantised for `scaling`."""
     return "row" if scaling == "weight_only" else scaling
 
@@ -31,7 +31,7 @@ class FrozenWeight(NamedTuple):
 
     weight: nn.Parameter
     weight_scale: Tensor
-    scaling: str
+    scaling: Scaling
     input_scale: Tensor | None = None
     input_limit: float | None = None
 
@@ -64,7 +64,7 @@ class QuantizedLinear(nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        scaling: str = "row",
+        scaling: Scaling = "row",
         static: bool = False,
     ) -> None:
         check_choice("scaling", scaling, SCALINGS)

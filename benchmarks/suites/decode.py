@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import Scaling
 
 from ..report import Report, Table
 from ..timer import Timer, Variant
@@ -14,10 +15,10 @@ from ..workloads import Shape, adopt
 
 WEIGHTS = ((4096, 4096), (4096, 14336), (14336, 4096))
 DECODE_TOKENS, MORE_TOKENS = (1, 16), (32, 64, 256)
-SCALINGS = ("row", "weight_only")
+SCALINGS: tuple[Scaling, ...] = ("row", "weight_only")
 
 
-def _freeze(weight: Tensor, scaling: str) -> nn.Module:
+def _freeze(weight: Tensor, scaling: Scaling) -> nn.Module:
     model = nn.Sequential(adopt(nn.Linear, weight))
     lt.quantize_weights(model, scaling)
     return model[0]

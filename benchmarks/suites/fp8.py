@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import BlockScaling
 
 from .. import torchao_peer
 from ..footprint import kept_bytes
@@ -33,7 +34,7 @@ from ..workloads import (
 )
 
 TENSOR_GOALS = dict(zip(FP8_SHAPES[2:], (1.25, 1.45, 1.65), strict=True))
-TORCHAO_GOALS = {"tensor": 1.05, "row": 1.3}
+TORCHAO_GOALS: dict[BlockScaling, float] = {"tensor": 1.05, "row": 1.3}
 # Compiling takes most of the suite's time, so torchao goes beyond its recipes on one shape.
 FAST_BACKWARD_SHAPE = FP8_SHAPES[3]
 
@@ -46,7 +47,9 @@ def _torchao_layers(scaling: str, shape: Shape) -> Iterator[tuple[str, Layer]]:
         yield "torchao compiled, all fast", compile_static(torchao_peer.linear(scaling, True))
 
 
-def _measure_linear(timer: Timer, table: Table, shape: Shape, scaling: str, peer: bool) -> None:
+def _measure_linear(
+    timer: Timer, table: Table, shape: Shape, scaling: BlockScaling, peer: bool
+) -> None:
     workload = fp8_linear(shape, scaling)
     rotation = workload.rotation(timer)
     variants = {"bf16": workload.step(workload.stock)}
@@ -81,9 +84,9 @@ def _linears(timer: Timer, report: Report) -> None:
     report.at_least(1.2, what, tables["block"].column("vs bf16")[-2:], geometric_mean)
 
 
-def _measure_scalings(timer: Timer, table: Table, make: Callable[[str], Workload]) -> None:
+def _measure_scalings(timer: Timer, table: Table, make: Callable[[BlockScaling], Workload]) -> None:
     workload = make(SCALINGS[0])
-    layers = {"bf16": workload.stock, **{scaling: make(scaling).ours for scaling in SCALINGS}}
+    layers = {"bf16": workload.stock} | {scaling: make(scaling).ours for scaling in SCALINGS}
     with table.case(str(workload.shape)) as row:
         variants = {name: workload.step(layer) for name, layer in layers.items()}
         row.compare_with_first(timer.gpu_time(variants, workload.rotation(timer)))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import BlockScaling
 
 from .. import demo
 from ..report import Cells, Report
@@ -40,7 +41,7 @@ def _percent(value: Tensor, reference: Tensor, dim: int | None = None) -> Tensor
     return 100 * error
 
 
-def _accumulation_errors(input: Tensor, weight: Tensor, scaling: str) -> Cells:
+def _accumulation_errors(input: Tensor, weight: Tensor, scaling: BlockScaling) -> Cells:
     input8, input_scale = lt.quantize(input, scaling, block_shape=(1, 128))
     weight8, weight_scale = lt.quantize(weight, scaling)
     reference = (
@@ -116,7 +117,7 @@ def _heavy_tailed_backwards(timer: Timer) -> Iterator[tuple[str, list[Backward]]
         yield f"exp({spread} z) for each {unit}", [Backward(input, weight, normal * factor)]
 
 
-def _gradient_errors(backward: Backward, scaling: str) -> dict[str, float]:
+def _gradient_errors(backward: Backward, scaling: BlockScaling) -> dict[str, float]:
     """A norm hears only the large rows. The rows' 99th percentile shows small ones vanishing."""
     input, weight, grad = (tensor.double() for tensor in backward)
     references = {"dx": grad @ weight, "dw": grad.T @ input}

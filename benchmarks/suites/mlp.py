@@ -9,6 +9,8 @@ from statistics import geometric_mean
 import torch
 from torch import Tensor
 
+from torch_ltmatmul.activations import Activation
+
 from ..report import Report, Table
 from ..timer import Timer
 from ..workloads import MLP_SHAPES, Shape, mlp
@@ -26,7 +28,7 @@ def _six_gemms(input: Tensor, w1: Tensor, _1: Tensor, w2: Tensor, _2: Tensor, dy
 
 
 def _measure(
-    timer: Timer, shape: Shape, activation: str, table: Table, wall: Table | None = None
+    timer: Timer, shape: Shape, activation: Activation, table: Table, wall: Table | None = None
 ) -> None:
     workload = mlp(shape, activation)
     # Compiling takes most of a run's time, so ReLU, which has no target, gets it on two shapes.

@@ -6,13 +6,15 @@ A forced route without a kernel falls back, so the JSON lists the GEMMs that eac
 from collections.abc import Sequence
 from itertools import product
 
+from torch_ltmatmul.activations import Activation
+
 from ..report import Report, Table
 from ..timer import Timer
 from ..workloads import MLP_SHAPES, Shape, Workload, linear, mlp
 
 SHAPES = (Shape(512, 1024, 4096), *MLP_SHAPES, Shape(4096, 2048, 8192), Shape(25216, 768, 3072))
 FORWARD = ("fused", "unfused")
-HIDDEN = {
+HIDDEN: dict[Activation, tuple[str, ...]] = {
     "gelu_tanh": ("dgelu_bgrad", "dgelu", "unfused"),
     "relu": ("drelu_bgrad", "drelu", "unfused"),
 }

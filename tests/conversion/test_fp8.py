@@ -27,8 +27,8 @@ from tests.support.stock_models import (
     sequential,
     vit,
 )
+from torch_ltmatmul._ops import OPS
 from torch_ltmatmul.conversion import selection
-from torch_ltmatmul.tuning import _warmup
 
 
 def fp8_layers(model):
@@ -246,7 +246,7 @@ def test_warmup_rehearses_what_a_converted_model_runs(monkeypatch, make, expecte
             calls.append((name, out.shape[-1], *kwargs.keys() & {"residual"}))
             return out
 
-        monkeypatch.setattr(_warmup, name, spy)
+        monkeypatch.setitem(OPS, name, OPS[name]._replace(function=spy))
     edges = lt.warmup(lt.convert(make()), 1)
     assert calls[:: len(edges)] == expected
 

@@ -12,7 +12,7 @@ PACKAGE = ROOT / "torch_ltmatmul"
 CSRC = ROOT / "csrc"
 
 # From the top down. None of these may reach an earlier one, even through other modules.
-LAYERS = ("conversion", "freezing", "quantized", "nn", "functional", "_library")
+LAYERS = ("conversion", "freezing", "quantized", "nn", "_ops", "functional", "_library")
 
 # The folders of csrc whose headers each folder may include, beside its own.
 BELOW = {

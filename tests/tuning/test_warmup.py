@@ -10,7 +10,7 @@ from torch import nn
 import torch_ltmatmul as lt
 from tests.support.blocks import assert_all_equal
 from torch_ltmatmul._library import ops
-from torch_ltmatmul.tuning import _warmup
+from torch_ltmatmul._ops import OPS
 
 
 def one_of_each(**options):
@@ -32,7 +32,7 @@ def calls(monkeypatch):
             made.append((name, getattr(lt, name)(*args, **kwargs)))
             return made[-1][1]
 
-        monkeypatch.setattr(_warmup, name, spy)
+        monkeypatch.setitem(OPS, name, OPS[name]._replace(function=spy))
 
     for name in ("linear", "mlp", "gated_mlp"):
         spy_on(name)

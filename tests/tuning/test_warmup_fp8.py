@@ -6,7 +6,7 @@ from torch import nn
 
 import torch_ltmatmul as lt
 from tests.support.frozen import each_scaling, unchanged
-from torch_ltmatmul.tuning import _warmup
+from torch_ltmatmul._ops import OPS
 
 
 def one_of_each(scaling, **options):
@@ -32,7 +32,7 @@ def calls(monkeypatch):
                 out.register_hook(lambda _: made.append("backward"))
             return out
 
-        monkeypatch.setattr(_warmup, name, spy)
+        monkeypatch.setitem(OPS, name, OPS[name]._replace(function=spy))
 
     for name in ("linear_fp8", "mlp", "gated_mlp"):
         spy_on(name)

@@ -5,13 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._torch_private import is_in_state_dict
 from ..freezing import Model, freeze, plain_weight
+from ..functional import Scaling
 from ..quantized import WEIGHT_DTYPE, FrozenWeight, QuantizedLinear, scale_shape
 from .files import StoredTensor, open_checkpoint
 from .formats import Scheme, Schemes, read_schemes
@@ -205,7 +206,8 @@ def _frozen(weight: Tensor, scales: _Scales) -> FrozenWeight:
     assert isinstance(weight, nn.Parameter)
     input_scale = None if scales.input is None else scales.input.to(weight.device)
     weight_scale = scales.weight.to(weight.device)
-    return FrozenWeight(weight, weight_scale, scales.scaling, input_scale, scales.input_limit)
+    scaling = cast(Scaling, scales.scaling)
+    return FrozenWeight(weight, weight_scale, scaling, input_scale, scales.input_limit)
 
 
 def _assign(slot: _Slot, value: Tensor) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
 from .._torch_private import has_global_hooks, is_intercepted
-from ..functional import gated_mlp, linear, linear_fp8, mlp
+from ..activations import Activation
+from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
 
@@ -93,8 +94,8 @@ class Fused(NamedTuple):
     """One op for `layers`: a linear with its activation, an MLP, or gate, up and down."""
 
     layers: tuple[str, ...]
-    activation: str
-    fp8: str | None
+    activation: Activation
+    fp8: BlockScaling | None
 
     def run(self, modules: Modules, value: Any, input: Tensor, residual: Any = None) -> Tensor:
         layers, activation, fp8 = self.layers, self.activation, self.fp8

@@ -124,7 +124,7 @@ class _Reader:
                 known = _as_activation(module)
                 self.bypassed[str(node.target)] = type(module), known[1] if known else {}
         paths = tuple(str(node.target) for node in found.layers)
-        return Fused(paths, found.activation, self.scaling(found.layers[0]))
+        return Fused(paths, found.activation, self.scaling(found.layers[0]))  # type: ignore[arg-type]
 
     def adds_input(self, node: fx.Node, value: fx.Node) -> bool:
         pairs = (self.input, value), (value, self.input)

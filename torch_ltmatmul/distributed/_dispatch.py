@@ -11,34 +11,32 @@ from typing import Any
 
 import torch
 
-from .._library import ops
+from .._ops import OPS, Op
 from .._torch_private import outside_dynamo
 
 _KEY = "PythonTLSSnapshot"
-_NAMES = ("lt_linear", "lt_linear_fp8", "lt_mlp", "lt_gated_mlp", "lt_matmul_epilogue")
 
 _library = torch.library.Library("torch_ltmatmul", "IMPL")  # type: ignore[no-untyped-call]
 
 
-def _register(name: str) -> None:
-    op = getattr(ops, name).default
-    usual = torch.library.get_kernel(op, _KEY)
+def _register(op: Op) -> None:
+    usual = torch.library.get_kernel(op.overload, _KEY)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
         if dtensor is None or not any(isinstance(arg, dtensor) for arg in args):
             return usual.call_boxed(keys, *args, **kwargs)
-        return _by_rule(name, *args, **kwargs)
+        return _by_rule(op, op.bind(*args, **kwargs))
 
-    _library.impl(op, kernel, _KEY, with_keyset=True)  # type: ignore[no-untyped-call]
+    _library.impl(op.overload, kernel, _KEY, with_keyset=True)  # type: ignore[no-untyped-call]
 
 
 @outside_dynamo
-def _by_rule(name: str, *args: Any, **kwargs: Any) -> Any:
+def _by_rule(op: Op, arguments: dict[str, Any]) -> Any:
     from . import _rules
 
-    return getattr(_rules, name)(*args, **kwargs)
+    return getattr(_rules, op.sharding or "refuse")(op, **arguments)
 
 
-for _name in _NAMES:
-    _register(_name)
+for _op in OPS.values():
+    _register(_op)

@@ -1,4 +1,4 @@
-"""The sharding rule of each op, under the op's name and with its signature.
+"""The sharding rules that the ops' rows name. Each takes a row and the op's arguments by name.
 
 A rule picks the label that each mesh dimension splits, and runs the op on the local shards. The
 labels are the input's leading dimensions, `K` for its features, `H` for a block's hidden units and
@@ -6,14 +6,16 @@ labels are the input's leading dimensions, `K` for its features, `H` for a block
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import functional
-from ..activations import STOCK, checked_name
+from .._ops import Op
+from ..activations import STOCK, Activation, checked_name
+from ..functional import BLOCK_SCALINGS, linear, linear_fp8
 from ._operands import Operand, Operands, describe
 from ._shards import Label, Labels, Split, sharded_label
 
@@ -37,10 +39,10 @@ def _saved(input: Operand, weights: Sequence[Operand], casts_input: bool) -> lis
 def _finish(
     operands: Operands,
     split: Split,
-    last_layer: Callable[[str, Tensor | None], Tensor],
+    last_layer: Callable[[Activation, Tensor | None], Tensor],
     labels: Labels,
     summed: Label,
-    activation: str,
+    activation: Activation,
     residual: Operand | None,
     saved: Sequence[Tensor],
 ) -> DTensor:
@@ -51,12 +53,11 @@ def _finish(
         local = last_layer(activation, split.addend(residual))
         return split.whole(local, shape, labels, summed, saved=saved, saves_output=relu)
 
-    partial = split.whole(last_layer("none", None), shape, labels, summed, saved=saved)
+    parts = split.whole(last_layer("none", None), shape, labels, summed, saved=saved)
     promotes = torch.is_autocast_enabled(split.mesh.device_type)
-    if residual is not None and residual.tensor.dtype != partial.dtype and not promotes:
+    if residual is not None and residual.tensor.dtype != parts.dtype and not promotes:
         raise RuntimeError(
-            f"residual must have the output's dtype, {partial.dtype}, but got "
-            f"{residual.tensor.dtype}"
+            f"residual must have the output's dtype, {parts.dtype}, but got {residual.tensor.dtype}"
         )
 
     def after_sum(dim: int, label: Label) -> Label:
@@ -65,22 +66,24 @@ def _finish(
         return None if residual is None else sharded_label(*residual, dim)  # a reduce-scatter
 
     reduced = Split(split.mesh, tuple(after_sum(*pair) for pair in enumerate(split.labels)))
-    local = STOCK[activation](reduced.local(partial, labels))
+    local = STOCK[activation](reduced.local(parts, labels))
     if (addend := reduced.addend(residual)) is not None:
         local = local + addend
     return reduced.whole(local, shape, labels, saves_output=relu)
 
 
-def _layer(
+def layer(
+    op: Op,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    activation: str,
+    activation: Activation,
     residual: Tensor | None,
-    scales: tuple[Tensor | None, Tensor | None] | None = None,
     **options: Any,
 ) -> DTensor:
-    operands = Operands(input, weight, bias, residual, *(scales or ()))
+    operands = Operands(
+        input, weight, bias, residual, options.get("weight_scale"), options.get("input_scale")
+    )
     outputs: Labels = () if weight.dim() == 1 else ("N",)
     labels = (*_tokens(input), *outputs)
     x = operands.factor("input", input, (*_tokens(input), "K"))
@@ -91,158 +94,65 @@ def _layer(
     split = Split(operands.mesh, tuple(sharded_label(*w, d) or sharded_label(*x, d) for d in dims))
 
     shards = split.local(*x), split.local(*w), split.addend(b, "K")
-    run: Callable[..., Tensor] = functional.linear
-    casts_input = False
-    if scales is not None:
-        run = functional.linear_fp8
-        casts_input = options["scaling"] != "weight_only"
-        for name, scale, operand, shard in [
-            ("weight_scale", scales[0], w, shards[1]),
-            ("input_scale", scales[1], x, shards[0]),
-        ]:
-            part = operands.local_scale(name, scale, operand, split)
+    for name, operand, shard in [("weight_scale", w, shards[1]), ("input_scale", x, shards[0])]:
+        if (part := operands.local_scale(name, options.get(name), operand, split)) is not None:
             # An empty shard has no block, and its rank alone would refuse one that spans all ranks.
-            options[name] = part if part is None or shard.numel() else part.new_ones(1)
+            options[name] = part if shard.numel() else part.new_ones(1)
 
-    def layer(activation: str, residual: Tensor | None) -> Tensor:
-        return run(*shards, activation, residual=residual, **options)
+    def run(activation: Activation, residual: Tensor | None) -> Any:
+        return op.function(*shards, activation, residual=residual, **options)
 
-    return _finish(operands, split, layer, labels, "K", activation, r, _saved(x, [w], casts_input))
+    saved = _saved(x, [w], casts_input=options.get("scaling") in BLOCK_SCALINGS)
+    return _finish(operands, split, run, labels, "K", activation, r, saved)
 
 
-def _block(
-    fused: Callable[..., Tensor],
+def block(
+    op: Op,
     input: Tensor,
-    layers: Sequence[tuple[str, Tensor, str, Tensor | None]],
-    activation: str,
+    activation: Activation,
     residual: Tensor | None,
     recompute: bool,
-    fp8: str | None,
+    fp8: Any,
+    **options: Any,
 ) -> Tensor:
-    """`layers` has the name and the value of each weight and bias, with the output layer last."""
-    tensors = [tensor for _, weight, _, bias in layers for tensor in (weight, bias)]
-    operands = Operands(input, residual, *tensors)
+    pairs = [(options.pop(layer.weight), options.pop(layer.bias)) for layer in op.layers]
+    operands = Operands(input, residual, *(tensor for pair in pairs for tensor in pair))
     tokens = _tokens(input)
     x = operands.factor("input", input, (*tokens, "K"))
     weights: dict[str, Operand] = {}
     biases: dict[str, Operand | None] = {}
-    for index, (weight_name, weight, bias_name, bias) in enumerate(layers):
-        labels = ("N", "H") if index == len(layers) - 1 else ("H", "K")
+    for (weight_name, bias_name, labels), (weight, bias) in zip(op.layers, pairs, strict=True):
         weights[weight_name] = operands.factor(weight_name, weight, labels)
         biases[bias_name] = operands.addend(bias_name, bias, (*tokens, labels[0]))
     r = operands.addend("residual", residual, (*tokens, "N"))
 
-    chosen: list[Label] = []
-    for dim in range(operands.mesh.ndim):
-        of_weights = {sharded_label(*weight, dim) for weight in weights.values()} - {None}
-        if of_weights - {"H"}:  # the hidden layer would be a partial sum, or needed whole
-            return _layer_by_layer(input, layers, activation, residual, fp8)
-        chosen.append("H" if of_weights else sharded_label(x.tensor, (*tokens, None), dim))
+    dims = range(operands.mesh.ndim)
+    cuts = [{sharded_label(*weight, dim) for weight in weights.values()} - {None} for dim in dims]
+    # Along a label that a layer lacks, the hidden layer would be a partial sum, or needed whole.
+    fuses = all(cut <= set(layer.labels) & {"H"} for cut in cuts for layer in op.layers)
+    if not fuses and fp8 in (None, *BLOCK_SCALINGS):  # the op itself refuses any other
+        assert op.unfused is not None
+        run_layer = linear if fp8 is None else partial(linear_fp8, scaling=fp8)
+        return op.unfused(input, pairs, activation, residual, run_layer, **options)
+    by_tokens = (sharded_label(x.tensor, (*tokens, None), dim) for dim in dims)
+    chosen = ("H" if cut and fuses else label for cut, label in zip(cuts, by_tokens, strict=True))
     split = Split(operands.mesh, tuple(chosen))
 
-    def block(_: str, residual: Tensor | None) -> Tensor:
+    def run(_: Activation, residual: Tensor | None) -> Any:
         *hidden, last = biases
         shards = {name: split.local(*weight) for name, weight in weights.items()}
         addends = {name: split.addend(biases[name]) for name in hidden}
         addends |= {last: split.addend(biases[last], "H"), "residual": residual}
-        options = {"activation": activation, "recompute": recompute, "fp8": fp8}
-        return fused(split.local(*x), **shards, **addends, **options)
+        common = {"activation": activation, "recompute": recompute, "fp8": fp8}
+        return op.function(split.local(*x), **shards, **addends, **common, **options)
 
     saved = _saved(x, list(weights.values()), fp8 is not None)
-    return _finish(operands, split, block, (*tokens, "N"), "H", "none", r, saved)
+    return _finish(operands, split, run, (*tokens, "N"), "H", "none", r, saved)
 
 
-def _layer_by_layer(
-    input: Tensor,
-    layers: Sequence[tuple[str, Tensor, str, Tensor | None]],
-    activation: str,
-    residual: Tensor | None,
-    fp8: str | None,
-) -> Tensor:
-    if fp8 not in (None, "tensor", "row", "block"):
-        raise ValueError(f"fp8 must be None or one of tensor, row, block, but got {fp8!r}")
-
-    def run(index: int, input: Tensor, activation: str, residual: Tensor | None = None) -> Tensor:
-        _, weight, _, bias = layers[index]
-        if fp8 is None:
-            return functional.linear(input, weight, bias, activation, residual=residual)
-        return functional.linear_fp8(
-            input, weight, bias, activation, residual=residual, scaling=fp8
-        )
-
-    hidden = run(0, input, activation)
-    if len(layers) == 3:
-        hidden = hidden * run(1, input, "none")
-    return run(-1, hidden, "none", residual)
-
-
-def lt_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "none",
-    residual: Tensor | None = None,
-) -> Tensor:
-    return _layer(input, weight, bias, activation, residual)
-
-
-def lt_linear_fp8(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: str = "none",
-    residual: Tensor | None = None,
-    weight_scale: Tensor | None = None,
-    input_scale: Tensor | None = None,
-    *,
-    scaling: str = "row",
-    **options: Any,
-) -> Tensor:
-    scales = weight_scale, input_scale
-    return _layer(input, weight, bias, activation, residual, scales, scaling=scaling, **options)
-
-
-def lt_mlp(
-    input: Tensor,
-    weight1: Tensor,
-    bias1: Tensor | None,
-    weight2: Tensor,
-    bias2: Tensor | None,
-    activation: str = "gelu",
-    residual: Tensor | None = None,
-    *,
-    recompute: bool = False,
-    fp8: str | None = None,
-) -> Tensor:
-    layers = [("weight1", weight1, "bias1", bias1), ("weight2", weight2, "bias2", bias2)]
-    return _block(functional.mlp, input, layers, activation, residual, recompute, fp8)
-
-
-def lt_gated_mlp(
-    input: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
-    activation: str = "silu",
-    residual: Tensor | None = None,
-    gate_bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    *,
-    recompute: bool = False,
-    fp8: str | None = None,
-) -> Tensor:
-    layers = [
-        ("gate_weight", gate_weight, "gate_bias", gate_bias),
-        ("up_weight", up_weight, "up_bias", up_bias),
-        ("down_weight", down_weight, "down_bias", down_bias),
-    ]
-    return _block(functional.gated_mlp, input, layers, activation, residual, recompute, fp8)
-
-
-def lt_matmul_epilogue(*args: Any, **_: Any) -> NoReturn:
-    given = next(arg for arg in args if isinstance(arg, DTensor))
+def refuse(op: Op, **arguments: Any) -> NoReturn:
+    given = next(value for value in arguments.values() if isinstance(value, DTensor))
     raise NotImplementedError(
-        f"matmul_epilogue has no sharding rule, but got {describe(given)}: give it the local "
+        f"{op.name} has no sharding rule, but got {describe(given)}: give it the local "
         "shards, or use linear"
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._choices import check_choice
 from .._libraries import adapter_modules, is_conv1d
-from ..functional import SCALINGS, quantize
+from ..functional import SCALINGS, Scaling, quantize
 from ..nn import Float8Linear, Linear
 from ..quantized import FrozenWeight, QuantizedLinear, weight_granularity
 
@@ -78,7 +78,7 @@ def _chosen_layers(
     return {name: pair for name, pair in chosen.items() if holders[id(pair[0].weight)] == 0}
 
 
-def _quantized(name: str, weight: Tensor, scaling: str) -> tuple[nn.Parameter, Tensor]:
+def _quantized(name: str, weight: Tensor, scaling: Scaling) -> tuple[nn.Parameter, Tensor]:
     if weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"{name} must be bfloat16, float16 or float32, but got {weight.dtype}")
     data, scale = quantize(weight, weight_granularity(scaling))
@@ -89,7 +89,7 @@ def _quantized(name: str, weight: Tensor, scaling: str) -> tuple[nn.Parameter, T
 
 def quantize_weights(
     model: Model,
-    scaling: str = "row",
+    scaling: Scaling = "row",
     *,
     filter: Callable[[nn.Module, str], bool] | None = None,
 ) -> Model:

@@ -1,18 +1,18 @@
 """Planning ahead of the first batch."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._library import ops
+from .._ops import OPS
 from ..conversion.layers import ORIGIN, scaling_of
 from ..conversion.recipe import RECIPE, Fused, Modules, Residual, operands, resolve
-from ..functional import gated_mlp, linear, linear_fp8, mlp
-from ..nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation
-from ..nn._blocks import can_bypass
+from ..nn import Float8Linear, Linear, LinearActivation
+from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
 
 
@@ -24,7 +24,7 @@ def _alignment(tensor: Tensor) -> int:
 class _Call(NamedTuple):
     """What a module's forward comes to. The first of `tensors` is the weight the input meets."""
 
-    function: Callable[..., Tensor]
+    op: str
     tensors: dict[str, Tensor]
     options: dict[str, Any]
     backward: bool
@@ -38,12 +38,12 @@ class _Call(NamedTuple):
             for name, t in self.tensors.items()
         )
         options = tuple(self.options.items())
-        return self.function, layouts, options, self.backward, self.input_dtype, self.adds_input
+        return self.op, layouts, options, self.backward, self.input_dtype, self.adds_input
 
 
 def _call(
     module: nn.Module,
-    function: Callable[..., Tensor],
+    op: str,
     options: dict[str, Any],
     **operands: Tensor | None,
 ) -> _Call:
@@ -56,32 +56,27 @@ def _call(
         trainable = any(t.requires_grad for t in tensors.values())
         input_dtype = next(iter(tensors.values())).dtype
     backward = module.training and trainable and torch.is_grad_enabled()
-    return _Call(function, tensors, options | absent, backward, input_dtype)
+    return _Call(op, tensors, options | absent, backward, input_dtype)
 
 
 def _options(module: nn.Module, *names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names}
 
 
-# An op's names for its layers' weights and biases, by the number of layers.
-_OPERAND_NAMES = {
-    1: ("weight", "bias"),
-    2: ("weight1", "bias1", "weight2", "bias2"),
-    3: ("gate_weight", "gate_bias", "up_weight", "up_bias", "down_weight", "down_bias"),
-}
-
-
 def _fused_call(
-    module: nn.Module, layers: list[nn.Module], activation: str, fp8: str | None, **options: Any
+    module: nn.Module,
+    op: str,
+    layers: list[nn.Module],
+    activation: str,
+    fp8: str | None,
+    **options: Any,
 ) -> _Call:
-    names = _OPERAND_NAMES[len(layers)]
-    function: Callable[..., Tensor] = linear
-    if len(layers) > 1:
-        function, options["fp8"] = mlp if len(layers) == 2 else gated_mlp, fp8
+    if op != "linear":
+        options["fp8"] = fp8
     elif fp8 is not None:
-        function, options["scaling"] = linear_fp8, fp8
-    tensors = dict(zip(names, (t for layer in layers for t in operands(layer)), strict=True))
-    return _call(module, function, options | {"activation": activation}, **tensors)
+        op, options["scaling"] = "linear_fp8", fp8
+    tensors = OPS[op].operands(map(operands, layers))
+    return _call(module, op, options | {"activation": activation}, **tensors)
 
 
 def _recipe_calls(block: nn.Module, modules: Modules) -> Iterator[_Call]:
@@ -89,21 +84,22 @@ def _recipe_calls(block: nn.Module, modules: Modules) -> Iterator[_Call]:
         fused = step.fused if isinstance(step, Residual) else step
         if isinstance(fused, Fused):
             layers = [modules[path] for path in fused.layers]
-            call = _fused_call(block, layers, fused.activation, fused.fp8)
+            op = ("linear", "mlp", "gated_mlp")[len(layers) - 1]
+            call = _fused_call(block, op, layers, fused.activation, fused.fp8)
             yield call._replace(adds_input=isinstance(step, Residual) and step.adds_in_op(modules))
 
 
 def _own_calls(module: nn.Module) -> Iterator[_Call]:
     if isinstance(module, LinearActivation):
         options = _options(module, "activation")
-        yield _call(module, linear, options, weight=module.weight, bias=module.bias)
+        yield _call(module, "linear", options, weight=module.weight, bias=module.bias)
     elif isinstance(module, Float8Linear):
         options = _options(module, "scaling", "grad_dtype", "fast_accum")
-        yield _call(module, linear_fp8, options, weight=module.weight, bias=module.bias)
+        yield _call(module, "linear_fp8", options, weight=module.weight, bias=module.bias)
     elif isinstance(module, QuantizedLinear):
         yield _call(
             module,
-            linear_fp8,
+            "linear_fp8",
             _options(module, "scaling"),
             weight=module.weight.detach(),
             bias=module.bias,
@@ -111,17 +107,16 @@ def _own_calls(module: nn.Module) -> Iterator[_Call]:
             input_scale=module.input_scale,
         )
     elif isinstance(module, Linear) or ORIGIN in vars(module):  # the latter for a Conv1D
-        yield _fused_call(module, [module], "none", scaling_of(module))
+        yield _fused_call(module, "linear", [module], "none", scaling_of(module))
 
 
 def _calls(module: nn.Module, bypassed: frozenset[nn.Module] = frozenset()) -> Iterator[_Call]:
     """The calls that running `module` makes. A block that cannot fuse counts as its layers."""
-    if isinstance(module, MLP | GatedMLP):
-        names = ("fc1", "fc2") if isinstance(module, MLP) else ("gate_proj", "up_proj", "down_proj")
-        layers = [module.get_submodule(name) for name in names]
+    if isinstance(module, Block):
+        layers = [module.get_submodule(name) for name in module.layer_names]
         if can_bypass(*layers, fp8=module.fp8):
-            recompute = module.recompute
-            yield _fused_call(module, layers, module.activation, module.fp8, recompute=recompute)
+            op, activation, recompute = module.op_name, module.activation, module.recompute
+            yield _fused_call(module, op, layers, activation, module.fp8, recompute=recompute)
             return
     if module not in bypassed:
         recipe = vars(module).get(RECIPE)
@@ -152,9 +147,9 @@ def _rehearse(call: _Call, edges: list[int]) -> None:
 
     inputs = noise(weight.new_empty(0, weight.shape[-1], dtype=call.input_dtype), edges[-1])
 
-    def run(input: Tensor, tensors: dict[str, Tensor]) -> Tensor:
+    def run(input: Tensor, tensors: dict[str, Tensor]) -> Any:
         residual = {"residual": input} if call.adds_input else {}
-        return call.function(input, **tensors, **residual, **call.options)
+        return OPS[call.op].function(input, **tensors, **residual, **call.options)
 
     for tokens in edges:
         run(inputs[:tokens], frozen)

@@ -1,0 +1,135 @@
+"""One row for each op. FLOP counts, export, sharding, warm-up and the report read these rows.
+
+As in PyTorch's own FLOP formulas, only matrix products count, at two FLOPs a term.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from ._library import ops
+from .functional import gated_mlp, linear, linear_fp8, matmul_epilogue, mlp
+from .functional._blocks import unfused_gated_mlp, unfused_mlp
+
+Formula = Callable[..., int]  # of an op's arguments and `out_val`, its result
+
+
+class Layer(NamedTuple):
+    """The op's names for a weight and its bias, and the labels of the weight's dimensions."""
+
+    weight: str
+    bias: str
+    labels: tuple[str, str]
+
+
+class Op(NamedTuple):
+    """A public op.
+
+    Attributes:
+        name: `lt.<name>` is the function, and `lt_<name>` the op.
+        function: has the parameters of the op's schema, in their order.
+        layers: those that each row of `input` passes through, with the output layer last.
+        sharding: the rule in `distributed/_rules.py`. Without one, the op refuses a `DTensor`.
+        unfused: a block as calls of its layers, for shardings under which it cannot stay fused.
+        flops: by default, those of `layers`.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    layers: tuple[Layer, ...] = ()
+    sharding: Literal["layer", "block"] | None = None
+    unfused: Callable[..., Tensor] | None = None
+    flops: Formula | None = None
+
+    @property
+    def overload(self) -> Any:
+        return getattr(ops, f"lt_{self.name}").default
+
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """All the function's arguments by name, from those that a kernel is handed."""
+        defaults = _defaults(self.function)
+        return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+    def operands(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> dict[str, Tensor | None]:
+        """A weight and a bias for each layer, as the function's arguments."""
+        named: dict[str, Tensor | None] = {}
+        for layer, (weight, bias) in zip(self.layers, pairs, strict=True):
+            named |= {layer.weight: weight, layer.bias: bias}
+        return named
+
+    def count_flops(self, *args: Any, out_val: Any, **kwargs: Any) -> int:
+        if self.flops is not None:
+            return self.flops(*args, out_val=out_val, **kwargs)
+        given = self.bind(*args, **kwargs)
+        return _layer_flops(given["input"], *(given[layer.weight] for layer in self.layers))
+
+
+@cache
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+
+
+def _layer_flops(input: Tensor, *weights: Tensor | None) -> int:
+    return 2 * math.prod(input.shape[:-1]) * sum(w.numel() for w in weights if w is not None)
+
+
+def _matmul_flops(a: Tensor, *_: Any, out_val: tuple[Tensor, ...], **__: Any) -> int:
+    return 2 * out_val[0].numel() * a.shape[-1]
+
+
+def _forward_flops(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return _layer_flops(input, weight)
+
+
+def _backward_flops(*args: Any, out_val: tuple[Tensor | None, ...], **__: Any) -> int:
+    grad, weight, next_weight, grad_weight = args[0], args[2], args[7:8], out_val[1]
+    return _layer_flops(grad, weight, *next_weight, grad_weight)
+
+
+_ONE_LAYER = (Layer("weight", "bias", ("N", "K")),)
+_DOWN = Layer("down_weight", "down_bias", ("N", "H"))
+
+_ROWS = (
+    Op("linear", linear, _ONE_LAYER, "layer"),
+    Op("linear_fp8", linear_fp8, _ONE_LAYER, "layer"),
+    Op(
+        "mlp",
+        mlp,
+        (Layer("weight1", "bias1", ("H", "K")), Layer("weight2", "bias2", ("N", "H"))),
+        "block",
+        unfused_mlp,
+    ),
+    Op(
+        "gated_mlp",
+        gated_mlp,
+        (
+            Layer("gate_weight", "gate_bias", ("H", "K")),
+            Layer("up_weight", "up_bias", ("H", "K")),
+            _DOWN,
+        ),
+        "block",
+        unfused_gated_mlp,
+    ),
+    Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
+)
+OPS = {op.name: op for op in _ROWS}
+
+# The private ops on tensors, with a formula for those that hold a GEMM.
+STEPS: dict[str, Formula | None] = {
+    "_linear_forward": _forward_flops,
+    "_linear_backward": _backward_flops,
+    "_gemm_fp8": _matmul_flops,
+    "_weight_only_linear": _forward_flops,
+    "_activate": None,
+    "_gate_backward": None,
+    "_cast_fp8": None,
+    "_dequantize_rows": None,
+    "_quantize": None,
+    "_dequantize": None,
+}
+
+OVERLOADS = [*(op.overload for op in _ROWS), *(getattr(ops, name).default for name in STEPS)]
