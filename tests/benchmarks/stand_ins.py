@@ -1,17 +1,13 @@
 """What the benchmarks' tests share: stand-ins for CUDA's graphs, clocks, memory and profiler."""
 
-from dataclasses import asdict
-from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from benchmarks import chart, compiled_contender, footprint, graphs, profiling, timer
-from benchmarks.suites import invariant, kernels
+from benchmarks import compiled_contender, footprint, graphs, profiling, timer
 
 
 class TinyTimer(timer.Timer):
@@ -38,15 +34,4 @@ def stand_in_for_cuda(monkeypatch):
     monkeypatch.setattr(timer, "_WALL_PATIENCE", 0)
     monkeypatch.setattr(profiling, "ProfilerActivity", SimpleNamespace(CUDA=ProfilerActivity.CPU))
     monkeypatch.setattr(profiling, "DeviceType", SimpleNamespace(CUDA=DeviceType.CPU))
-    monkeypatch.setattr(kernels, "_resize", lambda *_: None)  # _pad has no CPU kernel
-    monkeypatch.setattr(invariant, "MAX_TOKENS", 64)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     return cuda
-
-
-def assert_charted(report):
-    """The chart finds every figure that it takes from this suite."""
-    run = {"suites": [asdict(report)]}
-    for group in chart.GROUPS.values():
-        for figure in group:
-            assert bool(chart._values(figure, [run])) == (figure.suite == report.suite), figure
