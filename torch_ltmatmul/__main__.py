@@ -12,12 +12,9 @@ from torch import Tensor
 
 from . import __version__, cublaslt_version, gated_mlp, linear, mlp, supported
 from .activations import STOCK, Activation
+from .functional import Epilogue
 
-EPILOGUES = (
-    *("none", "bias", "relu", "relu_bias", "relu_aux", "relu_aux_bias"),
-    *("gelu", "gelu_bias", "gelu_aux", "gelu_aux_bias"),
-    *("drelu", "drelu_bgrad", "dgelu", "dgelu_bgrad", "bgrada", "bgradb"),
-)
+EPILOGUES: tuple[Epilogue, ...] = get_args(Epilogue)
 # Relative error by norm: far above rounding, far below what a wrong kernel gives. The bound of
 # float32 leaves room for TF32, which the environment can switch on.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 3e-3, torch.float64: 1e-10}
@@ -30,7 +27,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _has_epilogue(epilogue: str, dtype: torch.dtype, device: str) -> bool:
+def _has_epilogue(epilogue: Epilogue, dtype: torch.dtype, device: str) -> bool:
     """Whether cuBLASLt has it in some layout: most epilogues exist in only some."""
     matrix = torch.empty(128, 128, dtype=dtype, device="meta")
     operands = {}

@@ -45,5 +45,9 @@ ops = torch.ops.torch_ltmatmul
 
 
 def cublaslt_version() -> int:
-    """The version of the loaded cuBLASLt: 130100 is 13.1.0. It is 0 in a build without CUDA."""
+    """The version of the loaded cuBLASLt: 130100 is 13.1.0. It is 0 in a build without CUDA.
+
+    Example:
+        >>> major = lt.cublaslt_version() // 10000
+    """
     return int(ops._cublaslt_version())

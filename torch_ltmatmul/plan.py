@@ -1,14 +1,15 @@
 """One explicit cuBLASLt call, for those who want it under their own control."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _library  # noqa: F401 - registers the class that Plan wraps
-from .functional import MatmulResult
+from .functional import Epilogue, MatmulResult
 
 Scalar = float | complex | Tensor
+Compute = Literal["fp32", "tf32", "fast_fp16", "fast_bf16", "bf16x9", "fp16", "fp64"]
 
 
 class UnsupportedError(RuntimeError):
@@ -31,18 +32,18 @@ def _split(scalar: Scalar) -> tuple[complex, Tensor | None]:
 class Plan:
     """`epilogue(alpha * a @ b + beta * c + bias)` as exactly one cuBLASLt call.
 
-    The arguments are those of `matmul_epilogue`, as examples: real or meta tensors whose sizes,
+    The tensors that it is built from are examples: real or meta ones, whose sizes,
     strides, dtypes, conjugation and alignment every later call must keep. Nothing is copied,
     padded or recorded for autograd. A matrix must be dense along one of its two dimensions (`c`,
     `aux` and `out` along the last), and batch dimensions must flatten to one stride.
 
     Args:
+        a, b, epilogue, bias, aux, c, out_dtype, amax, fast_accum: as in `matmul_epilogue`.
         alpha, beta: numbers, or one-element tensors on the device, which a replayed graph reads
             anew. Both are of one kind if `c` is given. Tensors have the dtype of the compute
             type: float32, unless that is fp16, fp64 or the operands are complex.
         out: an example of the output, if it is not contiguous. `out` may be `c`.
-        compute: `"fp32"`, `"tf32"`, `"fast_fp16"`, `"fast_bf16"`, `"bf16x9"`, `"fp16"` or
-            `"fp64"`. By default PyTorch's switches decide when the plan is built.
+        compute: the arithmetic. By default PyTorch's switches decide when the plan is built.
         bias_dtype, aux_dtype: of the bias gradient and GELU aux that the plan writes; by default
             the output's.
         max_workspace: the most bytes of workspace that an algorithm may need.
@@ -58,13 +59,20 @@ class Plan:
     Raises:
         UnsupportedError: if cuBLASLt cannot do this in one call. A malformed request raises
             `ValueError` or `RuntimeError`, even without a GPU.
+
+    Example:
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> a, b = torch.randn(2, 64, 64, device=device, dtype=torch.bfloat16)
+        >>> plan = lt.Plan(a, b, "relu")
+        >>> plan(a, b).out.shape
+        torch.Size([64, 64])
     """
 
     def __init__(
         self,
         a: Tensor,
         b: Tensor,
-        epilogue: str = "none",
+        epilogue: Epilogue = "none",
         *,
         bias: Tensor | None = None,
         aux: Tensor | None = None,
@@ -73,7 +81,7 @@ class Plan:
         beta: Scalar = 1,
         out_dtype: torch.dtype | None = None,
         out: Tensor | None = None,
-        compute: str | None = None,
+        compute: Compute | None = None,
         bias_dtype: torch.dtype | None = None,
         aux_dtype: torch.dtype | None = None,
         max_workspace: int | None = None,
@@ -173,10 +181,17 @@ class Plan:
         return tensors, host_alpha, host_beta
 
 
-def supported(a: Tensor, b: Tensor, epilogue: str = "none", **options: Any) -> bool:
+def supported(a: Tensor, b: Tensor, epilogue: Epilogue = "none", **options: Any) -> bool:
     """Whether `Plan` can be built from these arguments. It launches nothing.
 
     Without a GPU the answer is `False`. A malformed question raises, as it does in `Plan`.
+
+    Args:
+        a, b, epilogue, options: as in `Plan`.
+
+    Example:
+        >>> a = torch.empty(64, 64, device="meta", dtype=torch.bfloat16)
+        >>> epilogue = "gelu" if lt.supported(a, a, "gelu") else "none"
     """
     try:
         Plan(a, b, epilogue, **options)

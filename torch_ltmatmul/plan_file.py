@@ -114,9 +114,17 @@ def _replace(path: Path, text: str) -> None:
 
 
 def save_plans(path: str | os.PathLike[str]) -> int:
-    """Replaces `path` atomically with the choices tuned or loaded so far, and returns their count.
+    """Writes the choices tuned or loaded so far, and returns their count.
 
     The file holds the choices of all GPUs of the current device's model.
+
+    Args:
+        path: the JSON file, which is replaced atomically.
+
+    Example:
+        >>> with lt.autotune(progress=False):
+        ...     edges = lt.warmup(lt.Linear(16, 32), max_tokens=8)
+        >>> count = lt.save_plans("plans.json")
     """
     stamp = next(iter(_stamps().values()))
     devices = _devices_with(stamp)
@@ -241,9 +249,16 @@ def load_plans(path: str | os.PathLike[str]) -> int:
     A file for another GPU, cuBLASLt version or format version is skipped with a warning. Each
     algorithm is checked and filtered when its problem first runs, and is ignored if it fails.
 
+    Args:
+        path: a file that `save_plans` wrote.
+
     Raises:
         ValueError: if the file is broken or oversized. Nothing has changed then.
         OSError: if it cannot be read.
+
+    Example:
+        >>> lt.save_plans("plans.json") == lt.load_plans("plans.json")
+        True
     """
     try:
         contents = _parse(_read(Path(path)))

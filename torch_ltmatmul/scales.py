@@ -1,16 +1,15 @@
 """cuBLASLt's own layouts for scales, which only `Plan` takes."""
 
+from typing import Literal, get_args
+
 import torch
 from torch import Tensor
 
-_DTYPES = {
-    "tensor": torch.float32,
-    "row": torch.float32,
-    "1x128": torch.float32,
-    "128x128": torch.float32,
-    "mxfp8": torch.float8_e8m0fnu,
-    "nvfp4": torch.float8_e4m3fn,
-}
+from ._choices import check_choice
+
+ScaleLayout = Literal["tensor", "row", "1x128", "128x128", "mxfp8", "nvfp4"]
+
+_DTYPES = {"mxfp8": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
 def _padded(scale: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
@@ -39,11 +38,8 @@ def _aligned(scale: Tensor) -> Tensor:
     return buffer[:, :count].view(scale.shape).copy_(scale)
 
 
-def pack_scales(scale: Tensor, layout: str) -> Tensor:
-    """Scales `[rows, blocks along K]` in one of cuBLASLt's layouts, for `Plan`.
-
-    `rows` counts the rows of `a`, or the columns of `b`, so a weight's scales go in as `quantize`
-    gives them. A leading dimension makes them per-batch scales.
+def pack_scales(scale: Tensor, layout: ScaleLayout) -> Tensor:
+    """Scales in one of cuBLASLt's layouts, for `Plan`.
 
     | layout | one scale for | dtype | GPUs |
     |---|---|---|---|
@@ -52,9 +48,18 @@ def pack_scales(scale: Tensor, layout: str) -> Tensor:
     | `"1x128"`, `"128x128"` | a block | float32 | Hopper |
     | `"mxfp8"` | 32 values of a row | float8_e8m0fnu | Blackwell; not run on hardware |
     | `"nvfp4"` | 16 values of a row | float8_e4m3fn | Blackwell; not run on hardware |
+
+    Args:
+        scale: `[rows, blocks along K]`, for the rows of `a` or the columns of `b`, so a weight's
+            scales go in as `quantize` gives them. A leading dimension makes them per-batch.
+        layout: one of the above.
+
+    Example:
+        >>> data, scale = lt.quantize(torch.randn(8, 256), "block", block_shape=(1, 128))
+        >>> lt.pack_scales(scale, "1x128").shape
+        torch.Size([2, 8])
     """
-    if layout not in _DTYPES:
-        raise ValueError(f"layout must be one of {', '.join(_DTYPES)}, but got {layout!r}")
+    check_choice("layout", layout, get_args(ScaleLayout))
     given = f"{scale.dtype} {list(scale.shape)}"
     if layout == "tensor" and scale.numel() == 1:
         scale = scale.reshape(1, 1)
@@ -69,7 +74,7 @@ def pack_scales(scale: Tensor, layout: str) -> Tensor:
             f"{layout} scales must be floating point, [{shape}] or [batch, {shape}], "
             f"but got {given}"
         )
-    scale = scale.detach().to(_DTYPES[layout])
+    scale = scale.detach().to(_DTYPES.get(layout, torch.float32))
     if layout == "1x128":
         return _aligned(scale.mT)
     if layout == "128x128":

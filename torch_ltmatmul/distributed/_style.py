@@ -57,6 +57,11 @@ class BlockParallel(ParallelStyle):
         output_layouts: how the output is to lie, and how a plain residual does.
         use_local_output: returns the local shard in the place of a `DTensor`.
         output_layer: the name of the layer that reads the hidden units; by default the last one.
+
+    Example:
+        >>> from torch.distributed.tensor import Shard
+        >>> style = lt.distributed.BlockParallel(input_layouts=Shard(1), output_layouts=Shard(1))
+        >>> plan = {"mlp": style}  # for parallelize_module(layer, mesh, plan)
     """
 
     def __init__(

@@ -9,23 +9,10 @@ from torch import Tensor
 from .._library import ops
 
 Epilogue = Literal[
-    "none",
-    "bias",
-    "relu",
-    "relu_bias",
-    "gelu",
-    "gelu_bias",
-    "relu_aux",
-    "relu_aux_bias",
-    "gelu_aux",
-    "gelu_aux_bias",
-    "drelu",
-    "dgelu",
-    "drelu_bgrad",
-    "dgelu_bgrad",
-    "bgrada",
-    "bgradb",
-]
+    "none", "bias", "relu", "relu_bias", "relu_aux", "relu_aux_bias",
+    "gelu", "gelu_bias", "gelu_aux", "gelu_aux_bias",
+    "drelu", "drelu_bgrad", "dgelu", "dgelu_bgrad", "bgrada", "bgradb",
+]  # fmt: skip
 
 _matmul_epilogue: Callable[..., tuple[Tensor, ...]] = ops.lt_matmul_epilogue.default
 

@@ -46,7 +46,15 @@ def autotune(progress: bool = True) -> Iterator[None]:
 
     The block is process-wide, and its choices outlive it. The default stays unless another choice
     agrees with it numerically and beats it by more than the noise. Nothing is timed during graph
-    capture or inside `batch_invariant`. `progress` shows a bar on standard error.
+    capture or inside `batch_invariant`.
+
+    Args:
+        progress: shows a bar on standard error.
+
+    Example:
+        >>> model = lt.MLP(16, 64)
+        >>> with lt.autotune(progress=False):
+        ...     model(torch.randn(4, 16)).sum().backward()
     """
     with _progress_bar() if progress else nullcontext(), switched_on("autotune"):
         yield

@@ -167,8 +167,16 @@ def warmup(model: nn.Module, max_tokens: int) -> list[int]:
     on (a `QuantizedLinear` needs no trainable parameter). Inside `autotune` that tunes them. No
     hook runs, and no gradient or random state changes.
 
+    Args:
+        model: on the device and in the dtype that it will run with.
+        max_tokens: the most rows, over all leading dimensions, that an input will have.
+
     Returns:
         The buckets' edges in ascending order. The last is at least `max_tokens`.
+
+    Example:
+        >>> lt.warmup(lt.MLP(16, 64), max_tokens=20)
+        [1, 8, 16, 24]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
