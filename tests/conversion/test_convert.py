@@ -3,10 +3,12 @@
 import copy
 import inspect
 import io
+import itertools
 import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,7 +38,8 @@ from tests.support.stock_models import (
     vit,
     with_and_without_fp8,
 )
-from torch_ltmatmul.conversion import changes, classes
+from torch_ltmatmul import _classes
+from torch_ltmatmul.conversion import changes
 
 
 @each_family
@@ -211,7 +214,7 @@ assert not {"transformers", "timm", "peft"} & sys.modules.keys()
 @pytest.mark.parametrize("make", [gpt2, bert])
 def test_unpickling_makes_the_classes_anew(monkeypatch, make):
     model = lt.convert(make())
-    monkeypatch.setattr(classes, "_made", {})
+    monkeypatch.setattr(_classes, "_made", {})
     twin = through_torch_save(model)
     assert [*map(type, twin.modules())] != [*map(type, model.modules())]
     assert blocks_run(twin) == 1
@@ -271,12 +274,38 @@ def test_converting_twice_is_harmless_and_revert_is_exact(make, options):
     assert_equal(torch.get_rng_state(), random_state)
     kinds = [*map(type, model.modules())]
     twin = copy.deepcopy(model)
-    assert lt.report(lt.convert(model, **options)) == report
+    with pytest.warns(UserWarning, match="convert changed nothing: .*runs our op already"):
+        assert lt.report(lt.convert(model, **options)) == report
     assert [*map(type, model.modules())] == kinds
     assert_equal(output_of(copy.deepcopy(model), input), output_of(twin, input))
     assert lt.revert(model) is model
     assert fingerprint(model) == before
-    assert fingerprint(lt.revert(model)) == before
+    with pytest.warns(UserWarning, match="revert changed nothing"):
+        assert fingerprint(lt.revert(model)) == before
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "reason"),
+    [
+        (nn.ReLU, {}, "the model has no linear layer"),
+        (sequential, {"filter": lambda *_: False}, r"the filter refused it \(2 of them"),
+        (lambda: nn.LazyLinear(4), {}, "it is lazy"),
+        (lambda: lt.convert(sequential()), {"fp8": "row"}, "32 x 64 is too small"),
+    ],
+)
+def test_a_call_that_changes_nothing_says_why(make, options, reason):
+    with pytest.warns(UserWarning, match=reason) as caught:
+        lt.convert(make(), **options)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_that_changes_only_a_scaling_or_a_recipe_does_not_warn():
+    model = lt.convert(sequential(), **ALL_FP8)
+    lt.convert(model, **ALL_FP8 | {"fp8": "tensor"})
+    model[1] = nn.ReLU()
+    assert blocks_run(lt.convert(model, **ALL_FP8 | {"fp8": "tensor"})) == 1
+    assert type(lt.revert(model)) is nn.Sequential
 
 
 def test_revert_keeps_the_layers_that_a_model_was_built_with():
@@ -312,6 +341,35 @@ def test_a_failure_leaves_the_model_untouched(monkeypatch, error, converted):
     with pytest.raises(error):
         lt.convert(model, **ALL_FP8)
     assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("change", [partial(lt.convert, **ALL_FP8), lt.revert])
+def test_an_interrupt_at_any_point_leaves_the_model_untouched(change):
+    model = lt.convert(nn.Sequential(sequential(), gpt2().transformer.h[0].mlp))
+    before, package = fingerprint(model), str(Path(lt.__file__).parent)
+    calls = 0
+
+    def interrupt(frame, event, _):
+        nonlocal calls
+        if frame.f_code.co_filename.startswith(package):
+            # Python swallows what a generator raises as it is closed.
+            calls += not frame.f_code.co_flags & inspect.CO_GENERATOR
+            if calls == limit:
+                raise KeyboardInterrupt
+
+    tracer = sys.gettrace()
+    for limit in itertools.count(1, 7):  # noqa: B007 - `interrupt` reads it
+        calls = 0
+        sys.settrace(interrupt)
+        try:
+            change(model)
+            break
+        except KeyboardInterrupt:
+            assert fingerprint(model) == before
+        finally:
+            sys.settrace(tracer)
+    assert calls > 50
+    assert fingerprint(model) != before
 
 
 def test_bad_arguments_are_shown():

@@ -1,5 +1,7 @@
 """`convert` and `revert`."""
 
+import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +11,19 @@ from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from ..freezing import Model
 from ..functional import BLOCK_SCALINGS
-from .layers import NOTE, ORIGIN, convert_layer, is_fusible, is_linear, is_ours, revert_layer
+from .layers import (
+    NOTE,
+    ORIGIN,
+    convert_layer,
+    is_fusible,
+    is_linear,
+    is_ours,
+    revert_layer,
+    scaling_of,
+)
 from .recipe import RECIPE, make_method
 from .recognition import Usable, recognise
-from .selection import Filter, choose
+from .selection import Choice, Filter, choose, obstacles
 from .tracing import Doubt
 
 
@@ -75,12 +86,23 @@ def _fuse(block: nn.Module, usable: Usable) -> None:
     vars(block)[RECIPE] = recipe
 
 
+def _what_runs(model: nn.Module) -> list[object]:
+    return [(type(each), scaling_of(each), vars(each).get(RECIPE)) for each in model.modules()]
+
+
+def _why_unchanged(model: nn.Module, choices: dict[nn.Module, Choice]) -> str:
+    reasons = Counter(reason for layer, reason in obstacles(model).items() if is_linear(layer))
+    reasons.update(choice.note or "it runs our op already" for choice in choices.values())
+    counted = "; ".join(f"{reason} ({count} of them)" for reason, count in reasons.most_common())
+    return f"for each linear layer, {counted}" if reasons else "the model has no linear layer"
+
+
 def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = None) -> Model:
     """Makes `model`'s linear layers and MLP blocks run our ops, in place, and returns it.
 
     Modules and parameters stay the same objects, with their hooks, ties and `state_dict` keys.
     What is in doubt is left alone: `report` says why. If anything fails, nothing has changed.
-    A later call decides anew for the layers that it takes.
+    A later call decides anew for the layers that it takes. One that changes nothing warns.
 
     Args:
         fp8: `"tensor"`, `"row"` or `"block"` runs the GEMMs in FP8 with that scaling. By
@@ -99,6 +121,7 @@ def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = Non
     def usable(layer: nn.Module) -> bool:
         return is_fusible(layer) and (layer not in refused or ORIGIN in vars(layer))
 
+    before = _what_runs(model)
     with _all_or_nothing(model):
         for layer, choice in choices.items():
             if choice.convert:
@@ -108,6 +131,10 @@ def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = Non
                 vars(layer)[NOTE] = choice.note
         for module in _children_first(model, set()):
             _fuse(module, usable)
+        if _what_runs(model) == before:
+            warnings.warn(
+                f"convert changed nothing: {_why_unchanged(model, choices)}", stacklevel=2
+            )
     return model
 
 
@@ -117,9 +144,12 @@ def revert(model: Model) -> Model:
     Our modules that it was built with stay, and so do layers that have been quantised since.
     """
     check_model(model)
+    before = _what_runs(model)
     with _all_or_nothing(model):
         for module in model.modules():
             if is_linear(module):
                 revert_layer(module)
             _unfuse(module)
+        if _what_runs(model) == before:
+            warnings.warn("revert changed nothing: no module is converted", stacklevel=2)
     return model
