@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
@@ -66,6 +67,39 @@ def adapter_modules(parent: nn.Module) -> Iterator[nn.Module]:
 def accelerate_hook(module: nn.Module) -> Any:
     """The hook that Accelerate's dispatch runs around `module`'s forward, or `None`."""
     return vars(module).get("_hf_hook")
+
+
+def _chained_hooks(module: nn.Module) -> Any:
+    hook = accelerate_hook(module)
+    return () if hook is None else getattr(hook, "hooks", (hook,))
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether Accelerate loads `module`'s weights anew for each call."""
+    return any(getattr(hook, "offload", False) for hook in _chained_hooks(module))
+
+
+def is_only_placed(module: nn.Module) -> bool:
+    """Whether Accelerate does no more for `module` than choose the device of its input."""
+    hook = accelerate_hook(module)
+    if hook is None:
+        return True
+    kind = type(hook)
+    aligns = kind.__name__ == "AlignDevicesHook" and kind.__module__ == "accelerate.hooks"
+    return aligns and not (hook.offload or hook.no_grad)
+
+
+def moves_input(module: nn.Module, device: torch.device) -> bool:
+    """Whether Accelerate would move an input of `module` that lies on `device`."""
+    for hook in _chained_hooks(module):
+        target = getattr(hook, "execution_device", None)
+        if target is not None:
+            target = torch.device(target)
+            if target.type == "cuda" and target.index is None:
+                target = torch.device("cuda", torch.cuda.current_device())
+            if target != device:
+                return True
+    return False
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
-from .._torch_private import has_global_hooks, is_intercepted
+from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, moves_input
+from .._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ..activations import Activation
 from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp
 
@@ -166,8 +167,20 @@ def _change(module: nn.Module, attributes: tuple[tuple[str, object], ...]) -> st
     return None
 
 
-def resolve(block: nn.Module, recipe: Recipe) -> Modules | tuple[str, str]:
-    """The recipe's modules by path, or else a path and what keeps the recipe from holding."""
+def _unless_moved(modules: Modules, input: Any) -> Modules | tuple[str, str]:
+    """Accelerate's hooks may be bypassed where each, called or not, would leave the data be."""
+    device = (input if isinstance(input, Tensor) else next(modules[""].parameters())).device
+    for path, module in modules.items():
+        if path and any(moves_input(inner, device) for inner in module.modules()):
+            return path, "has a hook that moves its input"
+    return modules
+
+
+def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tuple[str, str]:
+    """The recipe's modules by path, or else a path and what keeps the recipe from holding.
+
+    Without an `input`, it answers for one on the device of the block's first parameter.
+    """
     if has_global_hooks():
         return "every module", "has a global hook"
     if recipe.attributes and (change := _change(block, recipe.attributes)):
@@ -175,6 +188,7 @@ def resolve(block: nn.Module, recipe: Recipe) -> Modules | tuple[str, str]:
     if recipe.keys is not None and tuple(block._modules) != recipe.keys:
         return "the block", "has gained or lost a module"
     modules: Modules = {"": block}
+    is_dispatched = False
     for path, parent, key, kind, attributes in recipe.parts:
         state = modules[parent].__dict__
         module = state["_modules"].get(key)
@@ -185,13 +199,17 @@ def resolve(block: nn.Module, recipe: Recipe) -> Modules | tuple[str, str]:
             if type(module) is not kind:
                 return path, "is wrapped, replaced or quantised"
             if is_intercepted(module):
-                return path, "has a hook"
+                if is_offloaded(module):
+                    return path, "has its weights offloaded"
+                if has_hooks(module) or has_foreign_forward(module) or not is_only_placed(module):
+                    return path, "has a hook"
+                is_dispatched = True
             if attributes and (change := _change(module, attributes)):
                 return path, change
             if kind is nn.Dropout and _is_live(module):
                 return path, "is a live dropout"
         modules[path] = module
-    return modules
+    return _unless_moved(modules, input) if is_dispatched else modules
 
 
 def make_method(stock: type[nn.Module], name: str) -> Method:
@@ -204,7 +222,7 @@ def make_method(stock: type[nn.Module], name: str) -> Method:
         if recipe is None or current is not traced or len(args) + len(kwargs) != 1:
             return current(self, *args, **kwargs)
         input = args[0] if args else kwargs.get(parameter)
-        modules = resolve(self, recipe)
+        modules = resolve(self, recipe, input)
         if not isinstance(input, Tensor) or isinstance(modules, tuple):  # FX passes a Proxy
             return current(self, *args, **kwargs)
         value = input

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from .._activation_graph import match_activation, only_user, operation
 from .._classes import can_subclass, stock_class
-from .._libraries import features, unwrapped
+from .._libraries import features, has_foreign_forward, unwrapped
 from .layers import is_linear, scaling_of, settings
 from .recipe import AddInput, Call, Fused, Part, Recipe, Residual, Step
 from .tracing import Doubt, Trace, is_sequential, takes_one_argument, trace
@@ -228,7 +228,7 @@ def recognise(block: nn.Module, usable: Usable) -> tuple[str, Recipe]:
         raise Doubt("it has no linear layer")
     if not can_subclass(kind):
         raise Doubt("its class cannot be replaced, as after fully_shard: convert first")
-    if "forward" in vars(block):
+    if has_foreign_forward(block):
         raise Doubt("its forward has been replaced on the instance")
     try:
         return "forward", _recipe(block, "forward", usable)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._classes import can_subclass
-from .._libraries import adapter_modules, features, spared_heads, unwrapped
+from .._libraries import adapter_modules, features, has_foreign_forward, spared_heads, unwrapped
 from ..functional._subclasses import PLAIN
 from ..nn import MLP, Float8Linear, GatedMLP
 from ..quantized import QuantizedLinear
@@ -45,7 +45,7 @@ def _own_obstacle(layer: nn.Module) -> str | None:
         if not can_subclass(kind):
             return "a wrapper such as FSDP has replaced its class: convert first"
         return "it is a subclass, which may compute something else"
-    if "forward" in vars(layer):
+    if has_foreign_forward(layer):
         return "its forward has been replaced on the instance"
     weight = layer._parameters.get("weight")
     if weight is None and not isinstance(layer, nn.Linear):
