@@ -96,6 +96,9 @@ def block(mesh, op, scaling):
     actual, recorder = run_on_shards(partial(op, scaling), operands, mesh, across, grad)
     assert recorder.names.count("_gemm_fp8") == 3 * len(op.weights)
     assert_near(actual["out"], exact["out"], 0.1, outliers=10)
+    for given in (placements, across):  # a layer would take this scaling
+        with pytest.raises(ValueError, match="fp8 must be None or one of tensor, row, block, but"):
+            run_on_shards(partial(op, "weight_only"), operands, mesh, given, grad)
 
 
 @cases(style=LAYERS, scaling=SCALINGS)

@@ -1,6 +1,7 @@
 """What importing the package does to the process, and how it refuses a build that does not fit."""
 
 import json
+import pickle
 import shlex
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from torch_ltmatmul._remedy import remedy
 
 PACKAGE = Path(lt.__file__).parent
 OBSERVE_IMPORT = """
-import json, sys, torch
+import json
+import pickle, sys, torch
 
 def cuda_libraries():
     paths = {line.split(maxsplit=5)[-1].strip() for line in open("/proc/self/maps")}
@@ -149,3 +151,11 @@ def test_remedy_in_a_checkout_is_make(tmp_path):
     (tmp_path / "csrc").mkdir()
     words = advice(tmp_path, "pip", None)[1]
     assert words == ["make", "-C", str(tmp_path), "build", f"PYTHON={sys.executable}"]
+
+
+@pytest.mark.parametrize(
+    "kind", [lt.Linear, lt.Float8Linear, lt.LinearActivation, lt.MLP, lt.GatedMLP]
+)
+def test_a_module_is_pickled_under_its_public_path(kind):
+    """`weights_only` loading compares this name with the one in the file."""
+    assert f"torch_ltmatmul.nn\n{kind.__name__}\n".encode() in pickle.dumps(kind, protocol=2)
