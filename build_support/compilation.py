@@ -18,8 +18,9 @@ from .toolkit import Toolkit, find_toolkit
 
 DEFAULT_ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0+PTX"
 
-CUDA_FOLDERS = ("csrc/kernels", "csrc/lt", "csrc/ops/cuda")
-CPU_ONLY_FOLDERS = ("csrc/ops/cpu_only",)
+# The layers under the ops that exist only with CUDA. Elsewhere a file's name says when it is built:
+# one that ends in `cuda` only with CUDA, and one that ends in `cpu_only` only without.
+CUDA_LAYERS = ("csrc/kernels", "csrc/lt", "csrc/ops/gemm", "csrc/ops/plan", "csrc/ops/routes")
 
 # Parsing these takes longer than compiling the rest of a file in csrc/ops.
 PRECOMPILED_HEADERS = ("torch/csrc/autograd/custom_function.h", "torch/library.h")
@@ -45,12 +46,12 @@ rule link
 
 
 def sources(*, cuda: bool) -> list[Path]:
-    left_out = CPU_ONLY_FOLDERS if cuda else CUDA_FOLDERS
-    return sorted(
-        path
-        for path in Path("csrc").rglob("*")
-        if path.suffix in (".cpp", ".cu") and not any(map(path.is_relative_to, left_out))
-    )
+    def is_built(path: Path) -> bool:
+        if cuda:
+            return not path.stem.endswith("cpu_only")
+        return not path.stem.endswith("cuda") and not any(map(path.is_relative_to, CUDA_LAYERS))
+
+    return sorted(filter(is_built, [*Path("csrc").rglob("*.cpp"), *Path("csrc").rglob("*.cu")]))
 
 
 def _words(variable: str) -> list[str]:

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/activation.h"
+#include "common/activation.h"
 
 namespace ltmatmul::kernels {
 

@@ -1,11 +1,11 @@
 // From the FP8 ops' arguments to a checked Network.
 #include <algorithm>
 
-#include "ops/activations.h"
-#include "ops/checks.h"
-#include "ops/composed.h"
+#include "ops/blocks/composed.h"
+#include "ops/core/activations.h"
+#include "ops/core/checks.h"
+#include "ops/core/policy.h"
 #include "ops/fp8/network.h"
-#include "ops/policy.h"
 
 namespace ltmatmul::ops {
 namespace {

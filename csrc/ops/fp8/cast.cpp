@@ -1,8 +1,8 @@
 #include "ops/fp8/cast.h"
 
-#include "ops/activations.h"
-#include "ops/dispatch.h"
-#include "ops/find_op.h"
+#include "ops/core/activations.h"
+#include "ops/core/dispatch.h"
+#include "ops/core/find_op.h"
 
 namespace ltmatmul::ops {
 namespace {

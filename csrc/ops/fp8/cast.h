@@ -7,7 +7,7 @@
 #include <array>
 #include <vector>
 
-#include "ops/fp8/scales.h"
+#include "ops/core/scales.h"
 
 namespace ltmatmul::ops {
 

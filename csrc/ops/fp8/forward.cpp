@@ -1,8 +1,8 @@
 #include <torch/library.h>
 
-#include "ops/activations.h"
-#include "ops/checks.h"
-#include "ops/dispatch.h"
+#include "ops/core/activations.h"
+#include "ops/core/checks.h"
+#include "ops/core/dispatch.h"
 #include "ops/fp8/network.h"
 #include "ops/fp8/steps.h"
 

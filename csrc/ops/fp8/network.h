@@ -5,8 +5,8 @@
 
 #include <c10/util/SmallVector.h>
 
+#include "ops/core/tracked.h"
 #include "ops/fp8/cast.h"
-#include "ops/tracked.h"
 
 namespace ltmatmul::ops {
 

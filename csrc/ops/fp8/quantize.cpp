@@ -2,7 +2,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <torch/library.h>
 
-#include "ops/checks.h"
+#include "ops/core/checks.h"
 #include "ops/fp8/cast.h"
 #include "ops/fp8/steps.h"
 

@@ -1,7 +1,7 @@
 #include "ops/fp8/steps.h"
 
-#include "ops/find_op.h"
-#include "ops/policy.h"
+#include "ops/core/find_op.h"
+#include "ops/core/policy.h"
 
 namespace ltmatmul::ops {
 

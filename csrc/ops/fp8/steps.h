@@ -1,7 +1,7 @@
 // The GEMM and the dequantisation that FP8 layers are made of, as calls through the dispatcher.
 #pragma once
 
-#include "ops/fp8/scales.h"
+#include "ops/core/scales.h"
 
 namespace ltmatmul::ops {
 

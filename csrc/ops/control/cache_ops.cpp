@@ -1,0 +1,43 @@
+// The ops behind the Python functions for the cache, warm-up and plan files. None needs a GPU.
+#include <torch/library.h>
+
+#include "lt/edges.h"
+#include "lt/field_names.h"
+#include "ops/control/cache.h"
+#include "ops/core/step.h"
+
+namespace ltmatmul::ops::cache {
+namespace {
+
+void checked_set_capacity(int64_t capacity) {
+  TORCH_CHECK_VALUE(capacity >= 0, "the cache's capacity must be 0 or more, but got ", capacity);
+  set_capacity(capacity);
+}
+
+Row bucket_edges(int64_t max_tokens) {
+  TORCH_CHECK_VALUE(max_tokens >= 1 && max_tokens <= lt::kMostTokens,
+                    "max_tokens must be from 1 to ", lt::kMostTokens, ", but got ", max_tokens);
+  return lt::bucket_edges(max_tokens);
+}
+
+std::tuple<Names, Names, Names> tuned_fields() {
+  return {lt::problem_field_names(),
+          {lt::kConfigFieldNames.begin(), lt::kConfigFieldNames.end()},
+          {kStepFieldNames.begin(), kStepFieldNames.end()}};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
+  m.def("_cublaslt_version() -> int", cublaslt_version);
+  m.def("_cache_info() -> int[]", info);
+  m.def("_cache_clear() -> ()", clear);
+  m.def("_set_cache_capacity(int capacity) -> ()", checked_set_capacity);
+  m.def("_bucket_edges(int max_tokens) -> int[]", bucket_edges);
+  m.def("_tuned_fields() -> (str[], str[], str[])", tuned_fields);
+  m.def("_tuned_choices() -> (int[][], int[][], int[][], str[])", tuned_choices);
+  m.def("_load_tuned(int[][] problems, int[][] algorithms, int[][] steps, str[] routes) -> ()",
+        load_tuned);
+}
+
+}  // namespace ltmatmul::ops::cache
