@@ -176,14 +176,19 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     for (int o = 0; first == 0 && o < kOutputs; ++o) {
       parts[o].divisor = divisor_of(args.output(o), scratch.maxima[o], maxima, args.e5m2);
     }
+    // Whatever is inside is compiled once for each activation.
+    typename In::C values[kInFlight * kOutputs];
     In::with_functor(args, [&]<typename F>() {
 #pragma unroll
       for (int i = 0; i < kInFlight * kOutputs; ++i) {
-        const int o = i % kOutputs;
-        parts[o].add_row(operands[i / kOutputs].template produce<F>(o), first + i / kOutputs, args,
-                         args.output(o).straight.rows, place);
+        values[i] = operands[i / kOutputs].template produce<F>(i % kOutputs);
       }
     });
+#pragma unroll
+    for (int i = 0; i < kInFlight * kOutputs; ++i) {
+      const int o = i % kOutputs;
+      parts[o].add_row(values[i], first + i / kOutputs, args, args.output(o).straight.rows, place);
+    }
   }
 #pragma unroll
   for (int o = 0; o < kOutputs; ++o) {

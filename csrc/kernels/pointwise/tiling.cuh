@@ -91,6 +91,11 @@ __device__ unsigned rounded_pair(float2 values) {
   return bits;
 }
 
+__device__ inline unsigned part_of(uint4 word, int i) {
+  if (i < 2) return i == 0 ? word.x : word.y;
+  return i == 2 ? word.z : word.w;
+}
+
 // Eight elements, held as words so that two 16-bit ones share a register.
 template <typename T, bool kAligned>
 struct Chunk {
@@ -134,15 +139,19 @@ struct Chunk {
     load(rows, row, place);
   }
 
+  // 16-bit elements are picked by name. Through a copied array they give the same machine code,
+  // but the FP8 casts take half as long again to compile.
   __device__ Wide<T> operator[](int i) const {
-    if constexpr (std::is_same_v<T, __nv_bfloat16>) {  // one instruction, where the cast takes two
-      unsigned pairs[kChunk / 2];
-      memcpy(pairs, words, sizeof(words));
-      return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16U : pairs[i / 2] & 0xFFFF0000U);
+    if constexpr (std::is_same_v<T, __half>) {
+      const unsigned pair = part_of(words[0], i / 2);
+      return __half2float(__ushort_as_half(i % 2 == 0 ? pair : pair >> 16U));
+    } else if constexpr (sizeof(T) == 2) {  // one instruction, where the cast takes two
+      const unsigned pair = part_of(words[0], i / 2);
+      return __uint_as_float(i % 2 == 0 ? pair << 16U : pair & 0xFFFF0000U);
     } else {
       T elements[kChunk];
       memcpy(elements, words, sizeof(words));
-      return static_cast<Wide<T>>(elements[i]);
+      return elements[i];
     }
   }
 
