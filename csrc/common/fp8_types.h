@@ -1,9 +1,9 @@
-// The vocabulary of FP8 scaling. It needs no CUDA, so CPU code reads it too.
+// The vocabulary of FP8 scaling.
 #pragma once
 
 #include <cstdint>
 
-namespace ltmatmul::kernels {
+namespace ltmatmul {
 
 // What one scale covers, in a matrix whose rows run along the contraction. The last two are
 // Blackwell's, and only an explicit plan takes them.
@@ -23,4 +23,4 @@ enum class Producer : uint8_t {
   kGateBackward,  // x * z * f'(y) and x * f(y): two outputs
 };
 
-}  // namespace ltmatmul::kernels
+}  // namespace ltmatmul

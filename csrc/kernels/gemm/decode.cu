@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "kernels/fp8/fp8.cuh"
+#include "kernels/gemm/decode.h"
 #include "kernels/launch.cuh"
 
 namespace ltmatmul::kernels {

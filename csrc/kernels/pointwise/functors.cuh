@@ -11,7 +11,7 @@
 #include <numbers>
 #include <type_traits>
 
-#include "kernels/kernels.h"
+#include "kernels/pointwise/pointwise.h"
 
 namespace ltmatmul::kernels {
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/launch.cuh"
+#include "kernels/pointwise/pointwise.h"
 
 namespace ltmatmul::kernels {
 namespace {

@@ -8,7 +8,6 @@
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/threshold_backward.h>
-#include <c10/util/StringUtil.h>
 
 #include <algorithm>
 
@@ -22,22 +21,53 @@ Tensor masked(const Tensor& grad, const Tensor& mask) {
   return grad.masked_fill(bits.flatten(-2).narrow(-1, 0, grad.size(-1)).eq(0), 0);
 }
 
+Tensor widened(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
+
 // at::silu_backward has no derivative of its own.
 Tensor silu_derivative(const Tensor& grad, const Tensor& pre) {
-  const Tensor x = pre.to(at::toOpMathType(pre.scalar_type()));
+  const Tensor x = widened(pre);
   const Tensor s = x.sigmoid();
   return (grad * s * (1 + x * (1 - s))).to(grad.scalar_type());
+}
+
+struct ActivationRow {
+  std::string_view name;
+  Tensor (*value)(const Tensor& x);
+  Tensor (*derivative)(const Tensor& grad, const Tensor& x);  // times grad
+};
+
+// In the order of the enum.
+constexpr auto kActivations = std::to_array<ActivationRow>({
+    {"none", [](auto& x) { return x; }, [](auto& grad, auto& /*x*/) { return grad; }},
+    {"relu", [](auto& x) { return x.relu(); },
+     [](auto& grad, auto& x) {
+       return x.scalar_type() == at::kByte ? masked(grad, x) : at::threshold_backward(grad, x, 0);
+     }},
+    {"gelu", [](auto& x) { return at::gelu(x); },
+     [](auto& grad, auto& x) { return at::gelu_backward(grad, x); }},
+    {"gelu_tanh", [](auto& x) { return at::gelu(x, "tanh"); },
+     [](auto& grad, auto& x) { return at::gelu_backward(grad, x, "tanh"); }},
+    {"silu", at::silu, silu_derivative},
+});
+
+const ActivationRow& row_of(Activation activation) {
+  const auto number = static_cast<size_t>(activation);
+  TORCH_CHECK_VALUE(number < kActivations.size(), "there is no activation number ", number);
+  return kActivations[number];
 }
 
 }  // namespace
 
 Activation parse_activation(std::string_view name) {
-  const auto& names = kernels::kActivationNames;
-  const auto* const found = std::ranges::find(names, name);
-  TORCH_CHECK_VALUE(found != names.end(), "activation must be one of ", c10::Join(", ", names),
-                    ", but got '", name, "'");
-  return static_cast<Activation>(found - names.begin());
+  const auto* const found = std::ranges::find(kActivations, name, &ActivationRow::name);
+  if (found != kActivations.end()) return static_cast<Activation>(found - kActivations.begin());
+  std::string names;
+  for (const ActivationRow& row : kActivations) names.append(row.name).append(", ");
+  C10_THROW_ERROR(ValueError,
+                  c10::str("activation must be one of ", names, "but got '", name, "'"));
 }
+
+std::string_view name_of(Activation activation) { return row_of(activation).name; }
 
 std::optional<lt::Function> function_of(Activation activation) {
   for (const auto function :
@@ -53,36 +83,11 @@ Activation activation_of(lt::Function function) {
 }
 
 Tensor apply_activation(const Tensor& pre, Activation activation) {
-  switch (activation) {
-    case Activation::kNone:
-      break;
-    case Activation::kRelu:
-      return pre.relu();
-    case Activation::kGelu:
-      return at::gelu(pre);
-    case Activation::kGeluTanh:
-      return at::gelu(pre, "tanh");
-    case Activation::kSilu:
-      return at::silu(pre);
-  }
-  return pre;
+  return row_of(activation).value(pre);
 }
 
 Tensor apply_derivative(const Tensor& grad, const Tensor& saved, Activation activation) {
-  switch (activation) {
-    case Activation::kNone:
-      break;
-    case Activation::kRelu:
-      return saved.scalar_type() == at::kByte ? masked(grad, saved)
-                                              : at::threshold_backward(grad, saved, 0);
-    case Activation::kGelu:
-      return at::gelu_backward(grad, saved);
-    case Activation::kGeluTanh:
-      return at::gelu_backward(grad, saved, "tanh");
-    case Activation::kSilu:
-      return silu_derivative(grad, saved);
-  }
-  return grad;
+  return row_of(activation).derivative(grad, saved);
 }
 
 TensorPair gate_derivatives(const Tensor& grad, const Tensor& gate, const Tensor& up,

@@ -7,10 +7,7 @@
 namespace ltmatmul::ops {
 
 Activation parse_activation(std::string_view name);
-
-inline std::string_view name_of(Activation activation) {
-  return kernels::kActivationNames[static_cast<size_t>(activation)];
-}
+std::string_view name_of(Activation activation);
 
 // The part of an epilogue that computes the activation, where cuBLASLt has one, and the reverse.
 std::optional<lt::Function> function_of(Activation activation);

@@ -10,8 +10,6 @@
 
 namespace ltmatmul::ops {
 
-using kernels::kScaleBlock;
-
 at::SymDimVector scale_sizes(Grain grain, const c10::SymInt& rows, const c10::SymInt& columns) {
   if (grain == Grain::kTensor) return {1};
   if (grain == Grain::kRow) return {rows, 1};

@@ -8,15 +8,11 @@
 
 namespace ltmatmul::ops {
 
-using kernels::Grain;
-
 struct Quantized {
   Tensor data, scale;
 };
 
-inline c10::SymInt blocks_in(const c10::SymInt& size) {
-  return ceil_div(size, kernels::kScaleBlock);
-}
+inline c10::SymInt blocks_in(const c10::SymInt& size) { return ceil_div(size, kScaleBlock); }
 
 inline float largest_finite(ScalarType fp8) { return fp8 == at::kFloat8_e5m2 ? 57344 : 448; }
 

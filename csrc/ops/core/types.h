@@ -14,7 +14,6 @@ namespace ltmatmul::ops {
 
 using at::ScalarType;
 using at::Tensor;
-using kernels::Activation;
 using MaybeTensor = std::optional<Tensor>;
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;

@@ -70,7 +70,7 @@ CastResults allocate_results(const Tensor& operand, const CastRequest& request,
     const c10::SymInt& rows = sides[transposed ? 1 : 0];
     const c10::SymInt& columns = sides[transposed ? 0 : 1];
     if (part == Part::kData) {
-      const c10::SymInt padded = round_up(columns, kernels::kFp8Multiple);
+      const c10::SymInt padded = round_up(columns, kFp8Multiple);
       tensor = allocate({rows, padded}, {padded.max(1), 1}, request.dtype);
     } else if (part == Part::kScale) {
       const Grain grain = transposed ? request.transposed : request.straight;

@@ -11,8 +11,6 @@
 
 namespace ltmatmul::ops {
 
-using kernels::Producer;
-
 // Leading dimensions of the operands count as rows.
 struct CastRequest {
   Producer producer = Producer::kCopy;

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "kernels/gemm/decode.h"
 #include "lt/error.h"
 #include "ops/core/dispatch.h"
 #include "ops/fp8/cast.h"

@@ -15,7 +15,7 @@ enum class Tokens : uint8_t { kRows, kInner };
 
 struct Scale {
   Tensor values;
-  kernels::Grain grain = kernels::Grain::kNone;
+  Grain grain = Grain::kNone;
 };
 
 // out = epilogue(alpha * a @ b + beta * c + bias). All but a and b are row-major.

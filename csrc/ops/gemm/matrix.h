@@ -2,7 +2,7 @@
 // view, a Matrix is made and transposed without going through the dispatcher.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/pointwise/pointwise.h"
 #include "ops/gemm/context.h"
 
 namespace ltmatmul::ops {

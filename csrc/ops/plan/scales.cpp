@@ -5,8 +5,6 @@
 namespace ltmatmul::ops {
 namespace {
 
-using kernels::Grain;
-
 struct PackedLayout {
   Grain grain;
   ScalarType dtype;

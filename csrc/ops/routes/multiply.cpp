@@ -11,8 +11,6 @@
 namespace ltmatmul::ops {
 namespace {
 
-using kernels::kScaleBlock;
-
 Tensor bytes_of(const Matrix& matrix) {
   const Tensor bytes =
       matrix.owner.as_strided({matrix.lines(), matrix.line_length()}, {matrix.ld, 1})
@@ -81,7 +79,7 @@ bool run_native(const Context& context, const Gemm& given, const Label& label) {
                        (epilogue.writes_sum() && epilogue.aux == lt::Aux::kUnused)))
     return false;
 
-  const int64_t k = round_up(std::max(given.a.columns, given.b.rows), kernels::kFp8Multiple);
+  const int64_t k = round_up(std::max(given.a.columns, given.b.rows), kFp8Multiple);
   Gemm gemm = given;
   gemm.a = with_rows_of(given.a, k);
   gemm.b = with_rows_of(given.b.t(), k).t();

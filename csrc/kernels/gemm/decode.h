@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kernels/fp8/fp8_kernels.h"
+
+namespace ltmatmul::kernels {
+
+// out = input @ (weight * scales).T + bias for a few 16-bit rows and e4m3 weights with one scale a
+// row. Rows of input and weight must start on 16 bytes, and k must be a multiple of 16.
+struct Decode {
+  Extent extent;  // of the output
+  int64_t k = 0;
+  Rows input, weight;
+  Scales scales;
+  void* bias = nullptr;
+  Rows out;
+};
+cudaError_t decode(const Decode& args, const Queue& queue);
+
+}  // namespace ltmatmul::kernels
