@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2", "quick_gelu"]
 
 STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -16,6 +16,8 @@ STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "relu2": lambda x: F.relu(x).square(),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}

@@ -7,6 +7,6 @@
 namespace ltmatmul {
 
 // Plan files and exported programs store these values, so a new one goes last.
-enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu };
+enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu, kRelu2, kQuickGelu };
 
 }  // namespace ltmatmul

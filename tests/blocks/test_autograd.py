@@ -19,7 +19,14 @@ from tests.support.blocks import (
     trainable,
     usual_dtype,
 )
-from tests.support.oracle import ACTIVATIONS, HALF_DTYPES, assert_accurate, name_of, to_float64
+from tests.support.oracle import (
+    ACTIVATIONS,
+    HALF_DTYPES,
+    NONLINEAR,
+    assert_accurate,
+    name_of,
+    to_float64,
+)
 
 
 @each_block
@@ -33,7 +40,7 @@ def test_gradcheck_to_second_order(block, activation, recompute):
 
 
 @each_block
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", NONLINEAR)
 @pytest.mark.parametrize("frozen", [False, True], ids=["all_trainable", "frozen_weights"])
 def test_gradient_penalty(device, block, activation, frozen):
     operands = block.operands(ALIGNED, torch.float64, device, activation)

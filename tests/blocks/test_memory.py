@@ -7,6 +7,7 @@ import torch
 
 import torch_ltmatmul as lt
 from tests.support.blocks import GATED, MLP, each_block, present, trainable, usual_dtype
+from tests.support.oracle import SMOOTH
 
 M, K, HIDDEN, N = SIZES = (96, 64, 256, 64)
 MASK_BYTES = M * HIDDEN // 8
@@ -31,7 +32,7 @@ def hidden_bytes(device):
 
 
 @each_block
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", SMOOTH)
 def test_recomputation_keeps_one_hidden_tensor_less(device, block, activation):
     leaves = trainable(block.operands(SIZES, usual_dtype(device), device, residual=True))
     eager = saved_bytes(block.stock, leaves, activation=activation)

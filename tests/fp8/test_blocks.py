@@ -25,7 +25,7 @@ from tests.support.fp8 import (
     ternary,
     widened,
 )
-from tests.support.oracle import name_of
+from tests.support.oracle import SMOOTH, name_of
 
 pytestmark = each_block
 each_size = pytest.mark.parametrize("sizes", [ALIGNED, UNALIGNED], ids=name_of)
@@ -44,7 +44,7 @@ def check(op, operands, scaling, activation, grad=None, *, exact=False, **option
 
 
 @each_scaling
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", SMOOTH)
 @pytest.mark.parametrize(
     ("sizes", "dtype"), [(ALIGNED, BF16), (ALIGNED, FP16), (UNALIGNED, FP16)], ids=name_of
 )

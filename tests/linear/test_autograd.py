@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_ltmatmul as lt
 from tests.support.oracle import (
     ACTIVATIONS,
+    NONLINEAR,
+    SMOOTH,
     assert_equal,
     check,
     linear_operands,
@@ -76,7 +78,7 @@ def test_gradient_penalty(device, activation, frozen):
     torch.testing.assert_close(penalty_gradients(lt.linear), penalty_gradients(stock_linear))
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", SMOOTH)
 def test_third_derivative(device, activation):
     def third(linear):
         value = linear(x, w, b, activation)
@@ -89,7 +91,7 @@ def test_third_derivative(device, activation):
     torch.testing.assert_close(third(lt.linear), third(stock_linear))
 
 
-@pytest.mark.parametrize("activation", ["none", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ["none", *SMOOTH])
 @pytest.mark.parametrize("shape", [(12, 16), (3, 4, 16)], ids=name_of)
 @pytest.mark.parametrize("route", ["padded", "unpadded"])
 def test_the_output_may_be_changed_in_place(device, activation, shape, route):
@@ -163,7 +165,7 @@ def test_a_plain_linear_saves_only_the_operands_that_backward_reads(device, trai
     assert saved.keys() == {operands[name].data_ptr() for name in kept}
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", NONLINEAR)
 def test_an_activation_saves_one_tensor_more(device, activation):
     operands = [t.requires_grad_() for t in four_operands(32, 64, 128, torch.bfloat16, device)]
     for residual in (None, operands[3]):

@@ -153,7 +153,8 @@ def test_each_gelu_is_its_own_form(device, dtype, route, form, other, training):
 @each_activation
 def test_activations_far_from_zero(device, dtype, activation):
     values = torch.tensor([-6e4, -1e3, -100, -20, 20, 100, 1e3, 6e4], device=device)
-    x = values.to(dtype).repeat(8, 1)
+    power = 2 if activation == "relu2" else 1
+    x = values.clamp(max=6e4 ** (1 / power)).to(dtype).repeat(8, 1)  # float16 must hold the result
     identity = torch.eye(8, dtype=dtype, device=device)
 
     def fn(x):
@@ -161,7 +162,8 @@ def test_activations_far_from_zero(device, dtype, activation):
 
     out, dx = output_and_gradients(fn, [x], torch.ones_like(x))
     slope = torch.ones_like(x) if activation == "none" else (x > 0).to(dtype)
-    for result, expected in ((out, x * slope), (fn(x), x * slope), (dx, slope)):
+    value, slope = (x * slope) ** power, power * (x * slope) ** (power - 1) * slope
+    for result, expected in ((out, value), (fn(x), value), (dx, slope)):
         torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-6)
 
 

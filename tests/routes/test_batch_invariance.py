@@ -9,6 +9,7 @@ import torch_ltmatmul as lt
 from tests.support.blocks import ALIGNED, GATED, MLP, each_block, usual_dtype
 from tests.support.oracle import (
     DTYPES,
+    NONLINEAR,
     check_linear,
     linear_operands,
     name_of,
@@ -81,7 +82,7 @@ def test_large_weights(sizes):
 
 
 @gpu
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", NONLINEAR)
 @pytest.mark.parametrize("sizes", [(1024, 512), (1023, 131)], ids=name_of)
 def test_activations(sizes, activation):
     assert differing_linear_batches(*sizes, torch.bfloat16, activation) == []

@@ -12,7 +12,7 @@ from tests.support.blocks import EPILOGUE_GELU_EPS
 from tests.support.fp8 import dynamic_scale, spread
 from tests.support.oracle import ACTIVATIONS, TF32_EPS
 
-STEEPEST = 1.13  # no activation has a larger slope or curvature
+STEEPEST = 1.13  # no activation but relu2 has a larger slope or curvature
 FAST_TANH_EPS = 2.0**-11  # of the GPU's instruction, which 16-bit and TF32 kernels may use
 
 # FP8 tensor cores cut each of 128 products to 13 bits of the running sum. Where the terms have one
@@ -24,6 +24,7 @@ SLOPES = {
     "gelu": torch.ops.aten.gelu_backward,
     "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
     "silu": torch.ops.aten.silu_backward,
+    "quick_gelu": lambda grad, x: torch.ops.aten.silu_backward(grad, 1.702 * x),
 }
 
 
@@ -147,6 +148,9 @@ class Arithmetic:
             return x
         if activation == "relu":
             return Bounded(x.value.relu(), x.error * (x.value + x.error > 0))
+        if activation == "relu2":
+            positive = self.activate(x, "relu")
+            return self.multiply(positive, positive)
         error = STEEPEST * x.error + self._approximation(x, activation)
         return self.stored(Bounded(ACTIVATIONS[activation](x.value), error))
 
@@ -160,6 +164,8 @@ class Arithmetic:
             return Bounded(
                 grad.value * slope, grad.error * slope + grad.size * (slope - surely * 1)
             )
+        if activation == "relu2":
+            return self.multiply(grad, self.activate(x, "relu").scaled(2))
         slope = SLOPES[activation](torch.ones_like(x.value), x.value)
         error = STEEPEST * x.error + 5 * self._approximation(x, activation)
         return self.multiply(grad, Bounded(slope, error))

@@ -22,7 +22,11 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
+NONLINEAR = [name for name in ACTIVATIONS if name != "none"]
+SMOOTH = [name for name in NONLINEAR if name != "relu"]  # their slopes have no jump
 
 TF32_EPS = 2 * 2.0**-10  # both factors of a product may be truncated
 FEW_ELEMENTS = 64

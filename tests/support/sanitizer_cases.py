@@ -68,7 +68,8 @@ def pointwise(device):
 
 
 def casts(device):
-    variants = itertools.cycle(itertools.product((E4M3, E5M2), range(1, 5), (True, True, False)))
+    activations = range(1, len(ACTIVATIONS))
+    variants = itertools.cycle(itertools.product((E4M3, E5M2), activations, (True, True, False)))
     scale = torch.full((1,), 0.01).to(device)
     for dtype, form in itertools.product((BF16, FP16, FP32), FORMS):
         x = matrix(form, dtype, device)

@@ -118,6 +118,23 @@ struct Silu {
   }
 };
 
+template <typename T>
+struct Relu2 {
+  using W = Wide<T>;
+
+  __device__ static W value(W x) { return x <= 0 ? 0 : x * x; }
+  __device__ static W backward(W grad, W x) { return x <= 0 ? 0 : grad * (2 * x); }
+};
+
+template <typename T>
+struct QuickGelu {
+  using W = Wide<T>;
+  static constexpr W kSlope = W(1.702);
+
+  __device__ static W value(W x) { return x * sigmoid<T>(kSlope * x); }
+  __device__ static W backward(W grad, W x) { return Silu<T>::backward(grad, kSlope * x); }
+};
+
 // Calls visit.operator()<T>() with the element type.
 template <typename Visitor>
 cudaError_t with_type(Dtype dtype, Visitor visit) {
@@ -149,6 +166,10 @@ __host__ __device__ __forceinline__ auto with_activation(Activation activation, 
       return visit.template operator()<GeluTanh<T>>();
     case Activation::kSilu:
       return visit.template operator()<Silu<T>>();
+    case Activation::kRelu2:
+      return visit.template operator()<Relu2<T>>();
+    case Activation::kQuickGelu:
+      return visit.template operator()<QuickGelu<T>>();
   }
   return visit.template operator()<Identity<T>>();
 }

@@ -48,6 +48,13 @@ constexpr auto kActivations = std::to_array<ActivationRow>({
     {"gelu_tanh", [](auto& x) { return at::gelu(x, "tanh"); },
      [](auto& grad, auto& x) { return at::gelu_backward(grad, x, "tanh"); }},
     {"silu", at::silu, silu_derivative},
+    {"relu2", [](auto& x) { return x.relu().square(); },
+     [](auto& grad, auto& x) {
+       return at::threshold_backward(grad * (2 * widened(x).relu()), widened(x), 0)
+           .to(grad.scalar_type());
+     }},
+    {"quick_gelu", [](auto& x) { return (x * (1.702 * widened(x)).sigmoid()).to(x.scalar_type()); },
+     [](auto& grad, auto& x) { return silu_derivative(grad, 1.702 * widened(x)); }},
 });
 
 const ActivationRow& row_of(Activation activation) {
