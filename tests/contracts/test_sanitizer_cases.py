@@ -15,12 +15,20 @@ def test_the_cases_run_on_the_cpu():
     assert sanitizer_cases.run("cpu") > 1000
 
 
+def kernels_in(folder):
+    source = "".join(path.read_text() for path in folder.rglob("*.cu*"))
+    kernels = set(re.findall(r"__global__[^;{]*?\b(\w+_kernel)\(", source))
+    assert len(kernels) == source.count("__global__"), "a kernel's name must end in _kernel"
+    return kernels
+
+
+def test_kernels_are_found_in_every_folder():
+    assert kernels_in(KERNELS) >= {"activate_kernel", "cast_kernel", "decode_kernel"}
+
+
 @pytest.mark.gpu
 def test_every_kernel_is_launched_even_without_gemms():
-    source = "".join(path.read_text() for path in KERNELS.glob("*.cu"))
-    kernels = set(re.findall(r"__global__[^;{]*?\b(\w+_kernel)\(", source))
-    assert len(kernels) >= 10
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         sanitizer_cases.run("cuda", gemms=False)
     launched = set(re.findall(r"\w+_kernel\b", " ".join({e.name for e in profile.events()})))
-    assert kernels - launched == set()
+    assert kernels_in(KERNELS) - launched == set()

@@ -156,9 +156,9 @@ def test_cpu_only_build_mentions_nothing_of_cuda(bare, monkeypatch):
     torch = fake_torch(bare, "2.12.1+cpu", None)
     assert requirements.to_build(torch) == []
     text = compilation.ninja_file(torch, None, Path("build")).replace(compilation.RULES, "")
-    assert "csrc/ops/cpu_only/" in text
+    assert "cpu_only.cpp" in text
     assert not re.search("cuda|cublas|nvcc", text.replace(str(bare), ""))
-    assert not any("cpu_only" in path.parts for path in compilation.sources(cuda=True))
+    assert not any("cpu_only" in path.name for path in compilation.sources(cuda=True))
 
 
 def test_cpu_only_sources_reach_no_cuda_header(bare):
