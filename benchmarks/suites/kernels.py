@@ -11,7 +11,7 @@ from ..report import Report
 from ..timer import Timer
 
 TOKENS, VOCABULARY = 8192, 50257
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "relu2", "quick_gelu")
 
 ops = torch.ops.torch_ltmatmul
 

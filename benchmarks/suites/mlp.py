@@ -16,6 +16,7 @@ from ..timer import Timer
 from ..workloads import MLP_SHAPES, Shape, mlp
 
 HOST_BOUND_SHAPES = MLP_SHAPES[:2]
+OTHER_ACTIVATIONS: tuple[Activation, ...] = ("relu2", "quick_gelu")
 
 
 @torch.no_grad()
@@ -54,6 +55,10 @@ def run(timer: Timer, report: Report) -> None:
         _measure(timer, shape, "gelu_tanh", tanh, wall)
         _measure(timer, shape, "gelu", exact)
         _measure(timer, shape, "relu", relu)
+    for activation in OTHER_ACTIVATIONS:
+        table = report.table(f"{activation} MLP")
+        for shape in MLP_SHAPES[1:3]:
+            _measure(timer, shape, activation, table)
 
     for peer, tanh_goal, exact_goal in (("vs eager", 1.12, 1.03), ("vs compiled", 1.05, 1.0)):
         ratios = tanh.column(peer)
