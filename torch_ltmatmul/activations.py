@@ -1,51 +1,54 @@
-"""The activations' names, and their counterparts in PyTorch."""
+"""The activations' names, and what each computes."""
 
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "relu2", "quick_gelu"]
 
-STOCK: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-    "relu2": lambda x: F.relu(x).square(),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+# The first formula defines an activation. `convert`, `compile_options` and `activation_name` know
+# it by any of them, however the sums and factors are arranged.
+FORMULAS: dict[Activation, tuple[Callable[[Tensor], Tensor], ...]] = {
+    "none": (lambda x: x,),
+    "relu": (F.relu,),
+    "gelu": (F.gelu, lambda x: x / 2 * (1 + (x / math.sqrt(2)).erf())),
+    "gelu_tanh": (
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
+    ),
+    "silu": (F.silu, lambda x: x * x.sigmoid()),
+    "relu2": (lambda x: F.relu(x) ** 2,),
+    "quick_gelu": (lambda x: x * (1.702 * x).sigmoid(),),
 }
 
-_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
-_FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (Tensor.relu, "relu"), (F.silu, "silu"))
-_MODULES = {nn.Identity: "none", nn.ReLU: "relu", nn.SiLU: "silu"}
+STOCK: dict[str, Callable[[Tensor], Tensor]] = {name: row[0] for name, row in FORMULAS.items()}
 
 
 def checked_name(activation: Activation) -> Activation:
     """Returns `activation`, or raises if it is not one of the names."""
-    if not isinstance(activation, str) or activation not in STOCK:
+    if not isinstance(activation, str) or activation not in FORMULAS:
         raise ValueError(f"activation must be one of {', '.join(STOCK)}, but got {activation!r}")
     return activation
 
 
-def activation_name(fn: object) -> str | None:
-    """Our name for a function or module such as `F.relu` or `nn.GELU("tanh")`, else `None`.
+def activation_name(fn: object) -> Activation | None:
+    """Our name for the activation that `fn` computes, or `None` if that is another or in doubt.
 
-    Subclasses give `None`, because they may compute something else.
+    Args:
+        fn: a function, `functools.partial` or module of one tensor, from any library. It is traced
+            on stand-ins, as in `convert`, and its hooks are not looked at.
+
+    Example:
+        >>> lt.activation_name(nn.GELU("tanh"))
+        'gelu_tanh'
+        >>> lt.activation_name(lambda x: x * torch.sigmoid(x))
+        'silu'
+        >>> print(lt.activation_name(nn.ReLU6()))
+        None
     """
-    if isinstance(fn, nn.Module):
-        if type(fn) is nn.GELU:
-            return _GELU_FORMS.get(fn.approximate)
-        return _MODULES.get(type(fn))
-    keywords = {}
-    if isinstance(fn, partial) and not fn.args:
-        keywords, fn = fn.keywords, fn.func
-    if fn is F.gelu and keywords.keys() <= {"approximate"}:
-        return _GELU_FORMS.get(keywords.get("approximate", "none"))
-    if keywords.keys() <= {"inplace"}:
-        return next((name for known, name in _FUNCTIONS if fn is known), None)
-    return None
+    from .conversion.formulas import name_of  # which needs this module
+
+    return "none" if type(fn) is nn.Identity else name_of(fn)

@@ -16,6 +16,7 @@ from tests.support.stock_models import (
     HIDDEN,
     WIDTH,
     assert_same_function,
+    block_of,
     blocks_run,
     converted_copy,
     fingerprint,
@@ -25,20 +26,10 @@ from tests.support.stock_models import (
     records,
     sequential,
 )
-from torch_ltmatmul._activation_graph import match_activation
+from torch_ltmatmul._matching.activations import match_activation
 
 FLAG = True
 SEEN = []
-
-
-def block_of(forward):
-    """A module with names that tell nothing, whose `a` and `b` widen and whose `c` narrows."""
-    block = type("Block", (nn.Module,), {"forward": forward})()
-    block.a, block.b = nn.Linear(WIDTH, HIDDEN), nn.Linear(WIDTH, HIDDEN)
-    block.c, block.narrow = nn.Linear(HIDDEN, WIDTH), nn.Linear(WIDTH, 1)
-    block.norm, block.drop, block.act = nn.LayerNorm(WIDTH), nn.Dropout(0.0), nn.GELU()
-    block.function, block.flag, block.scale = F.silu, True, 0.5
-    return block
 
 
 def erf_gelu(x):
@@ -65,7 +56,8 @@ SPELLINGS = [
     ("gelu_tanh", lambda x: tanh_gelu(x)),
     ("silu", lambda x: F.silu(x, True)),
     ("silu", lambda x: x.sigmoid() * x),
-    (None, lambda x: x * torch.sigmoid(1.702 * x)),
+    ("quick_gelu", lambda x: x * torch.sigmoid(1.702 * x)),
+    (None, lambda x: x * torch.sigmoid(1.7 * x)),
     (None, lambda x: tanh_gelu(x, 0.0447)),
     (None, lambda x: F.relu6(x)),
     (None, lambda x: F.relu(x) + x),
@@ -94,7 +86,8 @@ def test_each_activation_of_transformers_is_fused_as_itself_or_not_at_all():
         "gelu_tanh": ["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"],
         "relu": ["relu"],
         "silu": ["silu", "swish"],
-        None: ["gelu_10", "quick_gelu", "relu2", "relu6", "mish", "laplace", "prelu", "linear"],
+        "quick_gelu": ["quick_gelu"],
+        None: ["gelu_10", "relu2", "relu6", "mish", "laplace", "prelu", "linear"],
     }
     for name, keys in expected.items():
         for key in keys:

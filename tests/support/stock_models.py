@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,6 +63,22 @@ def vit(**options):
 def sequential(*between):
     between = between or (nn.GELU(),)
     return nn.Sequential(nn.Linear(WIDTH, HIDDEN), *between, nn.Linear(HIDDEN, WIDTH))
+
+
+def module_of(forward, **attributes):
+    module = type("Block", (nn.Module,), {"forward": forward})()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+def block_of(forward, **attributes):
+    """A module with names that tell nothing, whose `a` and `b` widen and whose `c` narrows."""
+    block = {"a": nn.Linear(WIDTH, HIDDEN), "b": nn.Linear(WIDTH, HIDDEN)}
+    block |= {"c": nn.Linear(HIDDEN, WIDTH), "narrow": nn.Linear(WIDTH, 1)}
+    block |= {"norm": nn.LayerNorm(WIDTH), "drop": nn.Dropout(0.0), "act": nn.GELU()}
+    block |= {"function": F.silu, "flag": True, "scale": 0.5}
+    return module_of(forward, **block | attributes)
 
 
 FAMILIES = {"gpt2": gpt2, "bert": bert, "llama": llama, "vit": vit, "sequential": sequential}
@@ -152,3 +169,40 @@ def assert_as_accurate(model, stock):
 
 def converted_copy(stock, **options):
     return lt.convert(copy.deepcopy(stock), **options)
+
+
+def traced(model, *, rewrite, **options):
+    """`model` under Dynamo, with or without the pass of `compile_options`, and its graphs."""
+    graphs = []
+
+    def backend(module, inputs):
+        if rewrite:
+            lt.compile_options()["pre_grad_custom_pass"](module.graph)
+            module.recompile()
+        graphs.append(module)
+        return module
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=True, **options), graphs
+
+
+def ops_in(module):
+    """Our ops in a graph, each as its name and its activation."""
+    return [
+        f"{node.target.__name__.split('.')[0].removeprefix('lt_')} {argument}"
+        for node in module.graph.nodes
+        if getattr(node.target, "namespace", None) == "torch_ltmatmul"
+        for argument in (*node.args, node.kwargs.get("activation"))
+        if isinstance(argument, str)
+    ]
+
+
+def assert_treated_alike(stock, expected, input=None, **options):
+    """The rewrite and `convert` both give these ops and stock's values. Returns their graphs."""
+    found = []
+    for model, rewrite in ((stock, True), (converted_copy(stock), False)):
+        compiled, graphs = traced(model, rewrite=rewrite, **options)
+        assert_same_function(compiled, stock, input)
+        assert [*map(ops_in, graphs)] == [expected], "rewritten" if rewrite else "converted"
+        found += graphs
+    return found

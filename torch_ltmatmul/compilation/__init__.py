@@ -11,7 +11,7 @@ from .._torch_private import checkpoint_contexts, inductor_modes, register_graph
 from ..flops import GEMM_OPS
 from ._rewrite import rewrite
 
-_SOURCES = ("compilation/*.py", "_activation_graph.py", "functional/_traced.py")
+_SOURCES = ("compilation/*.py", "_matching/*.py", "activations.py", "functional/_traced.py")
 
 
 def _would_escape_its_policy(graph: fx.Graph) -> bool:

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .._activation_graph import operation
 from .._library import ops
+from .._matching.nodes import POINTWISE, arguments, only_user, operation
 from .._torch_private import FakeTensor
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # These change no tensor and no mode. Whatever is not listed might.
 _PURE_OPERATIONS = {
-    *("add", "mul", "div", "pow", "erf", "tanh", "sigmoid", "gelu", "relu", "silu"),
+    *POINTWISE,
     *("size", "t", "transpose", "view", "reshape", "contiguous", "detach", "item"),
     *("to", "float", "half", "bfloat16"),
 }
@@ -69,22 +69,18 @@ def same_sizes(a: Sequence[int], b: Sequence[int]) -> bool:
     )
 
 
-def arguments(node: fx.Node, *names: str) -> list[Any] | None:
-    """The arguments in the order of `names`, however they were passed. `None` if it has others."""
-    if len(node.args) > len(names) or not node.kwargs.keys() <= set(names):
-        return None
-    return [*node.args, *(node.kwargs.get(name) for name in names[len(node.args) :])]
-
-
 def is_view(node: object) -> bool:
     return isinstance(node, fx.Node) and operation(node) == "view"
 
 
-def is_inactive_dropout(node: fx.Node) -> bool:
-    if node.target is not F.dropout:
-        return False
-    _, p, training, _ = arguments(node, "input", "p", "training", "inplace") or [None] * 4
-    return training is False or p == 0
+def erase_idle_dropouts(graph: fx.Graph) -> None:
+    """They return their input. One at an edge of the graph stays: a subgraph may not alias."""
+    for node in graph.find_nodes(op="call_function", target=F.dropout):
+        input, p, training, _ = arguments(node, "input", "p", "training", "inplace")
+        is_idle = (training is False or p == 0) and is_served(input) and only_user(input)
+        if is_idle and input.op != "placeholder" and all(u.op != "output" for u in node.users):
+            node.replace_all_uses_with(input)
+            graph.erase_node(node)
 
 
 def _is_size_query(node: fx.Node) -> bool:

@@ -1,21 +1,21 @@
 """Rewrites the linear layers and MLPs of a Dynamo graph to our ops, before autograd is traced."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from .._activation_graph import match_activation, only_user, operation
 from .._library import ops
+from .._matching.blocks import BlockMatcher, Fusion
+from .._matching.nodes import arguments, only_user
+from .._ops import OPS
 from ..functional import _traced
 from ._graph_nodes import (
-    arguments,
     can_merge,
+    erase_idle_dropouts,
     erase_unused_sizes,
     inline_constant_floats,
-    is_inactive_dropout,
     is_served,
     is_view,
     reshaped_in_place,
@@ -35,7 +35,7 @@ class _Layer(NamedTuple):
     activation: str
 
 
-class _Rewrite:
+class _Rewrite(BlockMatcher):
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._linears: set[fx.Node] = set()
@@ -45,15 +45,14 @@ class _Rewrite:
         for node in list(self._graph.nodes):
             self._take_linear(node)
         inline_constant_floats(self._graph)
-        self._for_each_linear(self._absorb_views)
-        erase_unused_sizes(self._graph)
-        for step in (self._fuse_block, self._fuse_activation, self._pad):
-            self._for_each_linear(step)
-
-    def _for_each_linear(self, step: Callable[[fx.Node], None]) -> None:
+        erase_idle_dropouts(self._graph)
         for node in sorted(self._linears):
-            if node in self._linears:  # an earlier one may have absorbed it
-                step(node)
+            self._absorb_views(node)
+        erase_unused_sizes(self._graph)
+        for fusion in self.fusions(self._graph):
+            self._fuse(fusion)
+        for node in sorted(self._linears):
+            self._pad(node)
 
     def _are_served(self, *nodes: object) -> bool:
         return all(is_served(node) and id(value(node)) not in self._reshaped for node in nodes)
@@ -62,11 +61,11 @@ class _Rewrite:
         args: Any = node.args
         return _Layer(*args)
 
-    def _replace(self, nodes: list[fx.Node], target: Any, *args: Any) -> None:
+    def _replace(self, nodes: list[fx.Node], target: Any, *args: Any, **kwargs: Any) -> None:
         """Puts one call in the place of the last node, and erases all of them."""
         last = max(nodes)
         with self._graph.inserting_before(last):
-            call = self._graph.call_function(target, args)
+            call = self._graph.call_function(target, args, kwargs)
         self._hand_over(nodes, call)
         if target is _LINEAR:
             self._linears.add(call)
@@ -81,9 +80,9 @@ class _Rewrite:
         """`F.linear`, or `addmm` with a vector, whose weight is the transpose of ours."""
         is_addmm = node.target is torch.addmm
         if is_addmm:
-            bias, input, weight = arguments(node, "input", "mat1", "mat2") or [None] * 3
+            bias, input, weight = arguments(node, "input", "mat1", "mat2")
         elif node.target is F.linear:
-            input, weight, bias = arguments(node, "input", "weight", "bias") or [None] * 3
+            input, weight, bias = arguments(node, "input", "weight", "bias")
         else:
             return
         if not self._are_served(node, input, weight) or value(weight).dim() != 2:
@@ -122,52 +121,32 @@ class _Rewrite:
         ):
             self._replace([before, node, after], _LINEAR, source, *layer[1:])
 
-    def _next_layer(self, hidden: fx.Node) -> list[fx.Node]:
-        """The nodes from `hidden` to a linear that alone reads it; empty if there is none."""
-        user = only_user(hidden)
-        if user is not None and is_inactive_dropout(user):
-            rest = self._next_layer(user)
-            return rest and [user, *rest]
-        if user is None or user not in self._linears or hidden in self._layer(user)[1:]:
-            return []
-        return [user]
+    def input(self, node: fx.Node) -> fx.Node | None:
+        layer = self._layer(node) if node in self._linears else None
+        is_plain = layer and layer.activation == "none" and layer.input not in layer[1:]
+        return node.all_input_nodes[0] if is_plain else None
 
-    def _up_layer(self, gate: fx.Node, activated: fx.Node) -> tuple[fx.Node, fx.Node] | None:
-        """The linear beside `gate` whose output multiplies its activation, and that product."""
-        product = only_user(activated)
-        if product is None or operation(product) not in ("mul", "mul_") or product.kwargs:
-            return None
-        up = next((arg for arg in product.all_input_nodes if arg is not activated), None)
-        if up is None or up not in self._linears or not only_user(up):
-            return None
-        twins = self._layer(up).input is self._layer(gate).input
-        return (up, product) if twins and same_sizes(value(up).shape, value(gate).shape) else None
+    def width(self, layer: fx.Node) -> int:
+        width: int = value(layer).shape[-1]
+        return width
 
-    def _fuse_block(self, node: fx.Node) -> None:
-        match = match_activation(node)
-        if match is None:
-            return
-        gated = self._up_layer(node, match.result)
-        tail = self._next_layer(gated[1] if gated else match.result)
-        nodes = [node, *match.inner, match.result, *(gated or ()), *tail]
-        if not tail or not can_merge(nodes):
-            return
-        first, last, activation = self._layer(node), self._layer(tail[-1]), match.activation
-        if gated:
-            up = self._layer(gated[0])
-            weights, biases = zip(*(layer[1:3] for layer in (first, up, last)), strict=True)
-            args = first.input, *weights, activation, None, *biases
-            self._replace(nodes, ops.lt_gated_mlp.default, *args)
-        else:
-            self._replace(nodes, ops.lt_mlp.default, *first[:3], *last[1:3], activation)
+    def same(self, a: int, b: int) -> bool:
+        return same_sizes([a], [b])
 
-    def _fuse_activation(self, node: fx.Node) -> None:
-        match = match_activation(node)
+    def accepts(self, fusion: Fusion) -> bool:
+        result, last = fusion.nodes[-1], fusion.layers[-1]
         # Under autocast, the `pow` of a spelled-out GELU makes its result float32.
-        if match and is_served(match.result) and value(match.result).dtype == value(node).dtype:
-            nodes = [node, *match.inner, match.result]
-            if can_merge(nodes):
-                self._replace(nodes, _LINEAR, *self._layer(node)[:3], match.activation)
+        is_alike = is_served(result) and value(result).dtype == value(last).dtype
+        return is_alike and can_merge(fusion.nodes)
+
+    def _fuse(self, fusion: Fusion) -> None:
+        op, layers = OPS[fusion.op], [self._layer(node) for node in fusion.layers]
+        if fusion.op == "linear":
+            self._replace(fusion.nodes, _LINEAR, *layers[0][:3], fusion.activation)
+        else:
+            pairs: Any = [(layer.weight, layer.bias) for layer in layers]
+            named = {**op.operands(pairs), "activation": fusion.activation}
+            self._replace(fusion.nodes, op.overload, layers[0].input, **named)
 
     def _pad(self, node: fx.Node) -> None:
         layer, out = self._layer(node), value(node)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
 from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, moves_input
+from .._matching.blocks import OpName
 from .._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ..activations import Activation
 from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp
@@ -91,22 +92,23 @@ class AddInput(NamedTuple):
         return input + value if self.input_first else value + input
 
 
-class Fused(NamedTuple):
-    """One op for `layers`: a linear with its activation, an MLP, or gate, up and down."""
+class FusedOp(NamedTuple):
+    """One of our ops in place of `layers`, which are in the order of its weights."""
 
+    op: OpName
     layers: tuple[str, ...]
     activation: Activation
     fp8: BlockScaling | None
 
     def run(self, modules: Modules, value: Any, input: Tensor, residual: Any = None) -> Tensor:
-        layers, activation, fp8 = self.layers, self.activation, self.fp8
+        op, layers, activation, fp8 = self.op, self.layers, self.activation, self.fp8
         weight, bias = operands(modules[layers[0]])
-        if len(layers) == 1:
+        if op == "linear":
             if fp8 is None:
                 return linear(value, weight, bias, activation, residual=residual)
             return linear_fp8(value, weight, bias, activation, residual=residual, scaling=fp8)
         last, last_bias = operands(modules[layers[-1]])
-        if len(layers) == 2:
+        if op == "mlp":
             return mlp(value, weight, bias, last, last_bias, activation, residual=residual, fp8=fp8)
         up, up_bias = operands(modules[layers[1]])
         return gated_mlp(
@@ -123,10 +125,18 @@ class Fused(NamedTuple):
         )
 
 
+class Fused:
+    """What the pickles of version 0.1.0 hold for a `FusedOp`. They do not name the op."""
+
+    def __new__(cls, layers: tuple[str, ...], activation: Activation, fp8: Any) -> Any:
+        ops: tuple[OpName, ...] = "linear", "mlp", "gated_mlp"
+        return FusedOp(ops[len(layers) - 1], layers, activation, fp8)
+
+
 class Residual(NamedTuple):
     """`value + dropout(fused(value))`, in one op unless the dropout has something to do."""
 
-    fused: Fused
+    fused: FusedOp
     dropout: str | None
 
     def adds_in_op(self, modules: Modules) -> bool:
@@ -138,7 +148,7 @@ class Residual(NamedTuple):
         return modules[self.dropout](self.fused.run(modules, value, input)) + value
 
 
-Step = Call | AddInput | Fused | Residual
+Step = Call | AddInput | FusedOp | Residual
 
 
 class Recipe(NamedTuple):
@@ -149,9 +159,9 @@ class Recipe(NamedTuple):
     attributes: tuple[tuple[str, object], ...]
     keys: tuple[str, ...] | None
 
-    def fused(self) -> list[Fused]:
+    def fused(self) -> list[FusedOp]:
         steps = [step.fused if isinstance(step, Residual) else step for step in self.steps]
-        return [step for step in steps if isinstance(step, Fused)]
+        return [step for step in steps if isinstance(step, FusedOp)]
 
 
 def _contents(value: object) -> object:

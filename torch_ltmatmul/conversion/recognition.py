@@ -2,187 +2,143 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
 from torch import fx, nn
 
-from .._activation_graph import match_activation, only_user, operation
 from .._classes import can_subclass, stock_class
 from .._libraries import features, has_foreign_forward, unwrapped
+from .._matching.blocks import BlockMatcher, Fusion
+from .._matching.nodes import operation
+from .formulas import Inlined, formula
 from .layers import is_linear, scaling_of, settings
-from .recipe import AddInput, Call, Fused, Part, Recipe, Residual, Step
-from .tracing import Doubt, Trace, is_sequential, takes_one_argument, trace
+from .recipe import AddInput, Call, FusedOp, Part, Recipe, Residual, Step
+from .tracing import (
+    Doubt,
+    Trace,
+    is_plainly_called,
+    is_sequential,
+    joined,
+    takes_one_argument,
+    trace,
+)
 
 Usable = Callable[[nn.Module], bool]
 
 
-def _is_plainly_called(module: nn.Module) -> bool:
-    return type(module).__call__ is nn.Module.__call__
-
-
-def _as_activation(module: nn.Module) -> tuple[str, dict[str, object]] | None:
-    """Our name for all that `module` computes, and the attributes that this depends on."""
-    if module._modules or not _is_plainly_called(module):
-        return None
-    with suppress(Doubt):
-        graph, _, attributes = trace(module, "forward")
-        source, *body, output = graph.nodes
-        match = match_activation(source)
-        if match and [*match.inner, match.result] == body and output.args == (match.result,):
-            return match.activation, attributes.get("", {})
-    return None
-
-
-class _Found(NamedTuple):
-    """A fused op in the making. The last of the `nodes` that it replaces is its result."""
-
-    layers: list[fx.Node]
-    activation: str
-    nodes: list[fx.Node]
-
-
-class _Reader:
+class _Reader(BlockMatcher):
     """Reads a graph as a chain, in which each step takes the result of the one before."""
 
     def __init__(self, block: nn.Module, traced: Trace, usable: Usable) -> None:
         self.block, self.traced, self.usable = block, traced, usable
-        self.input, *self.body, self.output = traced.graph.nodes
-        self.bypassed: dict[str, tuple[type[nn.Module], dict[str, object]]] = {
-            path: (type(block.get_submodule(path)), traced.attributes.get(path, {}))
-            for path in traced.opened
+        self.argument, *self.body, self.output = traced.graph.nodes
+        self.bypassed: dict[str, tuple[type[nn.Module], dict[str, object]]] = {}
+        self.bypass("", traced)
+        self.formulas = {
+            node: found
+            for node in self.body
+            if (module := self.module(node)) is not None and (found := formula(module))
         }
+        self.inlined = Inlined(traced.graph, self.formulas)
+        self.origins = {new: old for old, made in self.inlined.made.items() for new in made}
+        self.found = {self.origins[min(f.nodes)]: f for f in self.fusions(self.inlined.graph)}
 
-    def module(self, node: fx.Node | None) -> nn.Module | None:
+    def module(self, node: fx.Node) -> nn.Module | None:
         """The module that `node` calls with one tensor."""
-        if node is None or node.op != "call_module" or node.kwargs:
-            return None
-        is_simple = len(node.args) == 1 and isinstance(node.args[0], fx.Node)
-        return self.block.get_submodule(str(node.target)) if is_simple else None
+        is_simple = len(node.args) == 1 and isinstance(node.args[0], fx.Node) and not node.kwargs
+        is_call = node.op == "call_module" and is_simple
+        return self.block.get_submodule(str(node.target)) if is_call else None
 
-    def layer(self, node: fx.Node | None) -> nn.Module | None:
-        module = self.module(node)
-        return unwrapped(module) if module is not None and self.usable(unwrapped(module)) else None
+    def layer(self, path: object) -> nn.Module:
+        return unwrapped(self.block.get_submodule(str(path)))
 
-    def features(self, node: fx.Node) -> tuple[int, int]:
-        return features(unwrapped(self.block.get_submodule(str(node.target))))
+    def input(self, node: fx.Node) -> fx.Node | None:
+        is_layer = self.module(node) is not None and self.usable(self.layer(node.target))
+        return node.all_input_nodes[0] if is_layer else None
 
-    def scaling(self, node: fx.Node) -> str | None:
-        return scaling_of(unwrapped(self.block.get_submodule(str(node.target))))
+    def width(self, layer: fx.Node) -> int:
+        return features(self.layer(layer.target))[1]
 
-    def activated(self, node: fx.Node) -> _Found | None:
-        """A layer with its activation."""
-        if self.layer(node) is None:
-            return None
-        if match := match_activation(node):
-            return _Found([node], match.activation, [node, *match.inner, match.result])
-        user = only_user(node)
-        module = self.module(user)
-        if user is not None and module is not None and (known := _as_activation(module)):
-            return _Found([node], known[0], [node, user])
-        return None
+    def span(self, fusion: Fusion) -> list[fx.Node]:
+        """The traced nodes from the fusion's first to its last."""
+        first, last = self.origins[min(fusion.nodes)], self.origins[fusion.nodes[-1]]
+        return [node for node in self.body if first <= node <= last]
 
-    def closed(self, found: _Found) -> _Found | None:
-        """`found` with the layer that takes its result, past dropouts and identities."""
-        nodes, user = list(found.nodes), only_user(found.nodes[-1])
-        while user is not None and type(self.module(user)) in (nn.Dropout, nn.Identity):
-            nodes.append(user)
-            user = only_user(user)
-        if user is None or self.layer(user) is None:
-            return None
-        layers = [*found.layers, user]
-        if len(set(map(self.scaling, layers))) > 1:
-            return None
-        return _Found(layers, found.activation, [*nodes, user])
+    def accepts(self, fusion: Fusion) -> bool:
+        """It must be all that its span does, down to the last node of each formula."""
+        span = self.span(fusion)
+        return (
+            {new for node in span for new in self.inlined.made[node]} == set(fusion.nodes)
+            and self.inlined.values[span[-1]] is fusion.nodes[-1]
+            and len({arg for node in span for arg in node.all_input_nodes} - set(span)) == 1
+            and len({scaling_of(self.layer(node.target)) for node in fusion.layers}) == 1
+        )
 
-    def mlp(self, node: fx.Node) -> _Found | None:
-        first = self.activated(node)
-        whole = first and self.closed(first)
-        # In a longer stack, the next activation is better off with its own layer.
-        return first if whole is None or self.activated(whole.nodes[-1]) else whole
+    def bypass(self, root: str, traced: Trace) -> None:
+        """Notes the modules that `traced`, of the module at `root`, has looked into."""
+        for inner in ("", *traced.opened):
+            path = joined(root, inner) if inner else root
+            kind = type(self.block.get_submodule(path))
+            # Each call asks a dropout whether it is live, so its settings may change.
+            attributes = {} if kind is nn.Dropout else traced.attributes.get(inner, {})
+            self.bypassed[path] = kind, self.bypassed.get(path, (kind, {}))[1] | attributes
 
-    def gated(self, gate: fx.Node, up: fx.Node) -> _Found | None:
-        first, product = self.activated(gate), only_user(up)
-        if first is None or product is None or self.layer(up) is None:
-            return None
-        if (
-            operation(product) not in ("mul", "mul_")
-            or product.kwargs
-            or product.args not in ((first.nodes[-1], up), (up, first.nodes[-1]))
-            or only_user(first.nodes[-1]) is not product
-            or self.features(gate) != self.features(up)
-        ):
-            return None
-        return self.closed(_Found([gate, up], first.activation, [*first.nodes, up, product]))
+    def fuse(self, fusion: Fusion) -> FusedOp:
+        for node in self.span(fusion):
+            if node in self.formulas:
+                self.bypass(str(node.target), self.formulas[node])
+        layers = tuple(str(node.target) for node in fusion.layers)
+        for path in layers:
+            self.bypassed[path] = type(self.layer(path)), settings(self.layer(path))
+        fp8: Any = scaling_of(self.layer(layers[0]))  # a usable layer's is one that blocks have
+        return FusedOp(fusion.op, layers, fusion.activation, fp8)
 
-    def fuse(self, found: _Found) -> Fused:
-        for node in found.nodes:
-            module = self.module(node)
-            if module is not None and node in found.layers:
-                layer = unwrapped(module)
-                self.bypassed[str(node.target)] = type(layer), settings(layer)
-            elif module is not None:
-                known = _as_activation(module)
-                self.bypassed[str(node.target)] = type(module), known[1] if known else {}
-        paths = tuple(str(node.target) for node in found.layers)
-        return Fused(paths, found.activation, self.scaling(found.layers[0]))  # type: ignore[arg-type]
-
-    def adds_input(self, node: fx.Node, value: fx.Node) -> bool:
-        pairs = (self.input, value), (value, self.input)
-        return operation(node) == "add" and node.args in pairs and not node.kwargs
-
-    def step(self, value: fx.Node, rest: list[fx.Node]) -> tuple[Step, list[fx.Node]]:
-        """The step that takes `value`, and its nodes, which are the first of `rest`."""
-        node = rest[0]
-        if self.adds_input(node, value):
-            return AddInput(node.args[0] is self.input), [node]
-        if self.module(node) is not None and node.args == (value,):
-            others = [user for user in value.users if user is not node and user in rest]
-            for other in others:
-                if found := self.gated(node, other) or self.gated(other, node):
-                    return self.fuse(found), found.nodes
-            if found := self.mlp(node):
-                return self.fuse(found), found.nodes
-            return Call(str(node.target)), [node]
-        raise Doubt("it is not a chain of layers and known activations")
+    def step(self, node: fx.Node, value: fx.Node) -> tuple[Step, fx.Node]:
+        """The step that starts at `node` and takes `value`, and its last node."""
+        sums = (self.argument, value), (value, self.argument)
+        if operation(node) == "add" and node.args in sums and not node.kwargs:
+            return AddInput(node.args[0] is self.argument), node
+        if self.module(node) is None or node.args != (value,):
+            raise Doubt("it is not a chain of layers and known activations")
+        if fusion := self.found.get(node):
+            return self.fuse(fusion), self.origins[fusion.nodes[-1]]
+        return Call(str(node.target)), node
 
     def steps(self) -> list[Step]:
         steps: list[Step] = []
-        value, rest = self.input, self.body
-        while rest:
-            step, nodes = self.step(value, rest)
-            if set(nodes) != set(rest[: len(nodes)]):
-                raise Doubt("it does other work between its layers")
+        value = self.argument
+        while value.next is not self.output:
+            step, value = self.step(value.next, value)
             steps.append(step)
-            value, rest = nodes[-1], rest[len(nodes) :]
         if self.output.args != (value,):
             raise Doubt("it does not return its last result")
         return self.with_residual(steps)
 
     def with_residual(self, steps: list[Step]) -> list[Step]:
         match steps:
-            case [Fused() as fused, AddInput(), *rest]:
+            case [FusedOp() as fused, AddInput(), *rest]:
                 dropout = None
-            case [Fused() as fused, Call(dropout), AddInput(), *rest]:
+            case [FusedOp() as fused, Call(dropout), AddInput(), *rest]:
                 if type(self.block.get_submodule(dropout)) is not nn.Dropout:
                     return steps
             case _:
                 return steps
-        first, last = (unwrapped(self.block.get_submodule(fused.layers[i])) for i in (0, -1))
+        first, last = self.layer(fused.layers[0]), self.layer(fused.layers[-1])
         keeps_width = features(first)[0] == features(last)[1]
         return [Residual(fused, dropout), *rest] if keeps_width else steps
 
     def recipe(self, method: str) -> Recipe:
         steps = self.steps()
+        _, own = self.bypassed.pop("")
         called = [str(node.target) for node in self.body if node.op == "call_module"]
         parts = []
-        for path in dict.fromkeys([*self.traced.opened, *called]):
+        for path in dict.fromkeys([*self.traced.opened, *called, *self.bypassed]):
             parent, _, key = path.rpartition(".")
             kind, attributes = self.bypassed.get(path, (None, {}))
             parts.append(Part(path, parent, key, kind, tuple(attributes.items())))
         follows_keys = method == "forward" and is_sequential(stock_class(self.block))
         keys = tuple(self.block._modules) if follows_keys else None
-        own = tuple(self.traced.attributes.get("", {}).items())
-        return Recipe(tuple(steps), tuple(parts), own, keys)
+        return Recipe(tuple(steps), tuple(parts), tuple(own.items()), keys)
 
 
 def count_layers(module: nn.Module) -> int:
@@ -192,7 +148,7 @@ def count_layers(module: nn.Module) -> int:
 
 def _is_half(module: nn.Module, path: str) -> bool:
     """Whether a child may hold one half of an MLP, as BERT's `intermediate` and `output` do."""
-    is_plain = _is_plainly_called(module) and unwrapped(module) is module
+    is_plain = is_plainly_called(module) and unwrapped(module) is module
     return "." not in path and is_plain and count_layers(module) == 1
 
 

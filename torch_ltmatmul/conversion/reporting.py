@@ -11,12 +11,11 @@ from ..nn._blocks import can_bypass
 from ..quantized import QuantizedLinear
 from .changes import check_model, fused_class
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
-from .recipe import RECIPE, Fused, Recipe, resolve
+from .recipe import RECIPE, FusedOp, Recipe, resolve
 from .recognition import count_layers, recognise
 from .selection import obstacles
 from .tracing import Doubt
 
-_OPS = {1: "linear", 2: "mlp", 3: "gated_mlp"}
 _UNSEEN = "convert has not run on it"
 
 
@@ -56,8 +55,8 @@ def _layer(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
     return "skipped", None, obstacle or state.get(NOTE, _UNSEEN)
 
 
-def _describe(fused: Fused) -> str:
-    return f"{_OPS[len(fused.layers)]}({', '.join(fused.layers)}) with {fused.activation}"
+def _describe(fused: FusedOp) -> str:
+    return f"{fused.op}({', '.join(fused.layers)}) with {fused.activation}"
 
 
 def _fused_block(block: nn.Module, recipe: Recipe) -> _Verdict:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch.nn.functional as F
 from torch import fx, nn
 
-from .._activation_graph import is_known
 from .._classes import stock_class
+from .._matching.nodes import is_known
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ESCAPES = ("IMPORT_", "MAKE_FUNCTION", "RETURN_GENERATOR", "YIELD_", "STORE_GLOBAL", "STORE_DEREF")
@@ -45,8 +45,8 @@ class Trace(NamedTuple):
 @lru_cache(maxsize=4096)
 def _is_straight(code: CodeType) -> bool:
     return not getattr(code, "co_exceptiontable", b"") and not any(
-        step.opcode in _JUMPS or step.opname.startswith(_ESCAPES)
-        for step in dis.get_instructions(code)
+        each.opcode in _JUMPS or each.opname.startswith(_ESCAPES)
+        for each in dis.get_instructions(code)
     )
 
 
@@ -56,6 +56,10 @@ def takes_one_argument(method: object) -> bool:
     code = method.__code__
     is_open = code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
     return code.co_argcount == 2 and not code.co_kwonlyargcount and not is_open
+
+
+def is_plainly_called(module: nn.Module) -> bool:
+    return type(module).__call__ is nn.Module.__call__
 
 
 def is_sequential(kind: type) -> bool:
@@ -246,6 +250,24 @@ class _Tracer:
             return _opaque(name, lambda *args, **kwargs: function(owner, *args, **kwargs))
         return self.outside(value, name)
 
+    def result(self, function: Any, name: str) -> Trace:
+        try:
+            result = function(_Value(self.trace.graph.placeholder("x")))
+        except Doubt:
+            raise
+        except Exception as error:  # the stand-ins lack whatever a chain of layers has no need of
+            raise Doubt(f"{name} does more than call layers and activations") from error
+        if type(result) is not _Value:
+            _refuse(f"{name} does not return one tensor")
+        self.trace.graph.output(result._lt_node)
+        return self.trace
+
+
+def trace_function(function: object) -> Trace:
+    """Traces `function(x)`, or raises `Doubt`."""
+    tracer = _Tracer(lambda module, path: False)
+    return tracer.result(tracer.outside(function, "it"), "it")
+
 
 def trace(
     module: nn.Module,
@@ -261,14 +283,4 @@ def trace(
     if not takes_one_argument(getattr_static(stock_class(module), method, None)):
         _refuse(f"{method} does not take exactly one argument")
     tracer = _Tracer(opens)
-    graph = tracer.trace.graph
-    try:
-        result = tracer.method(module, "", method, _Value(graph.placeholder("x")))
-    except Doubt:
-        raise
-    except Exception as error:  # the stand-ins lack whatever a chain of layers has no need of
-        raise Doubt(f"{method} does more than call layers and activations") from error
-    if type(result) is not _Value:
-        _refuse(f"{method} does not return one tensor")
-    graph.output(result._lt_node)
-    return tracer.trace
+    return tracer.result(partial(tracer.method, module, "", method), method)

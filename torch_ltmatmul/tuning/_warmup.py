@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._library import ops
 from .._ops import OPS
 from ..conversion.layers import ORIGIN, scaling_of
-from ..conversion.recipe import RECIPE, Fused, Modules, Residual, operands, resolve
+from ..conversion.recipe import RECIPE, FusedOp, Modules, Residual, operands, resolve
 from ..nn import Float8Linear, Linear, LinearActivation
 from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
@@ -82,10 +82,9 @@ def _fused_call(
 def _recipe_calls(block: nn.Module, modules: Modules) -> Iterator[_Call]:
     for step in vars(block)[RECIPE].steps:
         fused = step.fused if isinstance(step, Residual) else step
-        if isinstance(fused, Fused):
+        if isinstance(fused, FusedOp):
             layers = [modules[path] for path in fused.layers]
-            op = ("linear", "mlp", "gated_mlp")[len(layers) - 1]
-            call = _fused_call(block, op, layers, fused.activation, fused.fp8)
+            call = _fused_call(block, fused.op, layers, fused.activation, fused.fp8)
             yield call._replace(adds_input=isinstance(step, Residual) and step.adds_in_op(modules))
 
 
