@@ -53,6 +53,13 @@ def test_a_converted_model_trains_in_one_compilation(name, fp8):
     assert backward["_gemm_fp8" if fp8 else "_linear_backward"] >= 5
 
 
+@pytest.mark.parametrize(("terms", "is_gemm"), [(1, False), (2, True)])
+def test_only_an_outer_product_is_not_counted_as_a_gemm(terms, is_gemm):
+    recorder = Recorder()
+    torch.compile(torch.bmm, backend=recorder)(torch.ones(3, 4, terms), torch.ones(3, terms, 5))
+    assert bool(recorder.forward[0].keys() & STOCK_GEMMS) == is_gemm
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_rewritten_model_trains_in_one_compilation(name):
     recorder = Recorder(lt.compile_options())

@@ -7,11 +7,18 @@ import torch
 STOCK_GEMMS = {"mm", "addmm", "bmm", "linear"}
 
 
+def _name(node):
+    """Transformers 5.17 writes its rotary table, an outer product, as a `bmm`. It sums nothing."""
+    name = node.target.overloadpacket.__name__
+    terms = node.args[0].meta["val"].shape[-1] if name == "bmm" else None
+    return "outer" if isinstance(terms, int) and terms == 1 else name
+
+
 def op_counts(module):
     """How often the graph and its subgraphs call each op, by names such as `lt_linear` and `mm`."""
     graphs = (m.graph for m in module.modules() if isinstance(m, torch.fx.GraphModule))
-    targets = (node.target for graph in graphs for node in graph.nodes)
-    return Counter(t.overloadpacket.__name__ for t in targets if hasattr(t, "overloadpacket"))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return Counter(_name(node) for node in nodes if hasattr(node.target, "overloadpacket"))
 
 
 def our_ops(counts):
