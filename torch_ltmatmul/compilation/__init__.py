@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import fx
 
 from .._torch_private import checkpoint_contexts, inductor_modes, register_graph_pass
 from ..flops import GEMM_OPS
 from ._rewrite import rewrite
+
+Mode = Literal["default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 _SOURCES = ("compilation/*.py", "_matching/*.py", "activations.py", "functional/_traced.py")
 
@@ -41,11 +43,17 @@ class _RewritePass:
         return f"torch_ltmatmul-{self.version}-{self.sources.hex()}"
 
 
-def compile_options(mode: str | None = None) -> dict[str, Any]:
+def compile_options(mode: Mode | None = None) -> dict[str, Any]:
     """Options for `torch.compile(model, options=...)` that rewrite linears and MLPs to our ops.
 
-    `torch.compile` does not take `mode` together with `options`, so give it here, as in
-    `compile_options("reduce-overhead")`. The result is a new dict, to which you may add options.
+    The result is a new dict, to which you may add options.
+
+    Args:
+        mode: `torch.compile`'s own, which it does not take together with `options`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        >>> compiled = torch.compile(model, options=lt.compile_options("reduce-overhead"))
     """
     from .. import __version__
 

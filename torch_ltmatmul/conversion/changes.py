@@ -10,7 +10,7 @@ from torch import nn
 from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from ..freezing import Model
-from ..functional import BLOCK_SCALINGS
+from ..functional import BLOCK_SCALINGS, BlockScaling
 from .layers import (
     NOTE,
     ORIGIN,
@@ -97,7 +97,9 @@ def _why_unchanged(model: nn.Module, choices: dict[nn.Module, Choice]) -> str:
     return f"for each linear layer, {counted}" if reasons else "the model has no linear layer"
 
 
-def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = None) -> Model:
+def convert(
+    model: Model, *, fp8: BlockScaling | None = None, filter: Filter | None = None
+) -> Model:
     """Makes `model`'s linear layers and MLP blocks run our ops, in place, and returns it.
 
     Modules and parameters stay the same objects, with their hooks, ties and `state_dict` keys.
@@ -105,11 +107,20 @@ def convert(model: Model, *, fp8: str | None = None, filter: Filter | None = Non
     A later call decides anew for the layers that it takes. One that changes nothing warns.
 
     Args:
+        model: any module, also on the meta device or dispatched by Accelerate.
         fp8: `"tensor"`, `"row"` or `"block"` runs the GEMMs in FP8 with that scaling. By
             default the output head and layers too small to gain are converted without FP8.
         filter: `filter(layer, name)` is true for the linear layers to convert, and the others stay
             as they are. With `fp8`, those that it accepts get FP8 whatever their size. The head
             gets FP8 only if it accepts every layer, or nothing but the head.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        >>> lt.report(lt.convert(model))[0].reason
+        'mlp(0, 2) with gelu'
+        >>> model = lt.convert(model, fp8="row", filter=lambda layer, name: name == "0")
+        >>> [type(layer).__name__ for layer in model]
+        ['Float8Linear', 'GELU', 'Linear']
     """
     check_model(model)
     check_choice("fp8", fp8, (None, *BLOCK_SCALINGS))
@@ -142,6 +153,14 @@ def revert(model: Model) -> Model:
     """Undoes `convert` in place, and returns `model`.
 
     Our modules that it was built with stay, and so do layers that have been quantised since.
+
+    Args:
+        model: a converted model, or a part of one. If nothing in it is converted, this warns.
+
+    Example:
+        >>> model = lt.convert(nn.Sequential(nn.Linear(16, 64), nn.ReLU()))
+        >>> type(lt.revert(model)[0]) is nn.Linear
+        True
     """
     check_model(model)
     before = _what_runs(model)

@@ -97,6 +97,15 @@ def report(model: nn.Module) -> Report:
     """Says of each linear layer and block whether it is converted, fused or skipped now, and why.
 
     A block is a module that is or could be fused, or that has several linear layers as children.
+
+    Args:
+        model: converted or not. It is neither run nor changed.
+
+    Example:
+        >>> lt.report(lt.convert(nn.Sequential(nn.Linear(16, 64), nn.ReLU())))
+        name     type        status     fp8  reason
+        (model)  Sequential  fused           linear(0) with relu
+        0        Linear      converted
     """
     check_model(model)
     barred, records = obstacles(model), Report()
