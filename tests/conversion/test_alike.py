@@ -88,7 +88,7 @@ def test_every_formula_of_the_table_is_right_and_known(name):
 
 def test_a_new_row_is_all_that_recognition_needs(monkeypatch):
     monkeypatch.setitem(FORMULAS, "lisht", (lambda x: x * torch.tanh(x),))
-    monkeypatch.setattr(matching, "_known_expansions", matching._known_expansions.__wrapped__)
+    monkeypatch.setattr(matching, "_traced_formulas", matching._traced_formulas.__wrapped__)
     model = lt.convert(sequential(module_of(lambda s, x: x.tanh() * x)))
     assert records(model)[""].reason == "mlp(0, 2) with lisht"
 

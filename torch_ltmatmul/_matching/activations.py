@@ -128,15 +128,22 @@ def _expansions(source: fx.Node) -> Iterator[tuple[tuple[Any, ...], list[fx.Node
 
 
 @cache
-def _known_expansions() -> list[tuple[Activation, tuple[Any, ...]]]:
+def _traced_formulas() -> list[tuple[Activation, tuple[Any, ...], list[fx.Node]]]:
+    """Each formula's activation, expansion and nodes."""
     found = []
     for name, formulas in FORMULAS.items():
         for formula in formulas:
             graph = fx.Graph()
             x: Any = fx.Proxy(graph.placeholder("x"), fx.proxy.GraphAppendingTracer(graph))
             result: Any = formula(x)
-            found += [(name, sum) for sum, nodes in _expansions(x.node) if nodes[-1] is result.node]
+            found += [(name, *each) for each in _expansions(x.node) if each[1][-1] is result.node]
     return found
+
+
+def is_formula_constant(number: object) -> bool:
+    """Whether it is a float of some formula, or pi, from which GELU's is often worked out."""
+    args = (arg for *_, nodes in _traced_formulas() for node in nodes for arg in node.args)
+    return number in (math.pi, *(arg for arg in args if isinstance(arg, float)))
 
 
 def match_activation(source: fx.Node) -> Match | None:
@@ -146,7 +153,7 @@ def match_activation(source: fx.Node) -> Match | None:
     """
     match = None
     for value, nodes in _expansions(source):
-        for name, expansion in _known_expansions():
+        for name, expansion, _ in _traced_formulas():
             if _same(value, expansion):
                 match = Match(name, nodes)
     return match

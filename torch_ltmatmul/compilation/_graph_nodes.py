@@ -1,6 +1,5 @@
 """What the nodes of a Dynamo graph are and do. Such a graph still has mutation and modes."""
 
-import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._library import ops
+from .._matching.activations import is_formula_constant
 from .._matching.nodes import POINTWISE, arguments, only_user, operation
 from .._torch_private import FakeTensor
 
@@ -30,7 +30,6 @@ _RESHAPES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("as_strided_", "resize_", "resize_as_", "set_"),
 }
-_GELU_CONSTANTS = (math.pi, math.sqrt(2 / math.pi))
 
 
 def value(node: object) -> Any:
@@ -104,7 +103,7 @@ def inline_constant_floats(graph: fx.Graph) -> None:
         if node.op == "placeholder" or not isinstance(number, torch.SymFloat | float):
             continue
         hint = number if isinstance(number, float) else number.node.hint
-        if operation(node) == "item" and hint in _GELU_CONSTANTS:
+        if operation(node) == "item" and is_formula_constant(hint):
             float(number)  # adds the guard that makes it a constant
         if hint is not None and statically_known_true(number == hint):
             _inline(node, float(hint))
