@@ -20,7 +20,7 @@ FORMULAS: dict[Activation, tuple[Callable[[Tensor], Tensor], ...]] = {
         lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
     ),
     "silu": (F.silu, lambda x: x * x.sigmoid()),
-    "relu2": (lambda x: F.relu(x) ** 2,),
+    "relu2": (lambda x: F.relu(x) ** 2, lambda x: x * F.relu(x)),
     "quick_gelu": (lambda x: x * (1.702 * x).sigmoid(),),
 }
 

@@ -12,6 +12,7 @@ from tests.support.frozen import relative_error
 from tests.support.stock_models import (
     NO_SPECIAL_TOKENS,
     SIZES,
+    WIDTH,
     assert_as_accurate,
     assert_same_function,
     assert_treated_alike,
@@ -20,7 +21,10 @@ from tests.support.stock_models import (
     converted_copy,
     everything,
     input_for,
+    llama,
+    module_of,
     ops_in,
+    records,
     results,
     traced,
     vit,
@@ -34,9 +38,16 @@ def clip():
     return with_biases(transformers.CLIPTextModel(config))
 
 
+def metaformer_mlp():
+    metaformer = pytest.importorskip("timm.models.metaformer")
+    return vit(act_layer=metaformer.SquaredReLU)
+
+
 MODELS = {
     "clip": (clip, "quick_gelu"),
     "timm_clip": (partial(vit, act_layer="quick_gelu"), "quick_gelu"),
+    "nemotron": (partial(llama, "nemotron", use_cache=False), "relu2"),
+    "metaformer": (metaformer_mlp, "relu2"),
 }
 each_model = pytest.mark.parametrize(("make", "name"), MODELS.values(), ids=MODELS)
 
@@ -75,6 +86,14 @@ SPELLINGS = [
     ("quick_gelu", lambda x: x.mul(F.sigmoid(x.mul(1.702)))),
     (None, lambda x: 1.702 * x * torch.sigmoid(1.702 * x)),
     (None, lambda x: x * torch.sigmoid(-1.702 * x)),
+    ("relu2", lambda x: torch.square(F.relu(x))),
+    ("relu2", lambda x: x.relu().square()),
+    ("relu2", lambda x: F.relu(x, inplace=True).pow(2.0)),
+    ("relu2", lambda x: (y := torch.relu(x)) * y),
+    ("relu2", lambda x: F.relu(x) * x),
+    (None, lambda x: F.relu(x.square())),
+    (None, lambda x: F.relu(x) ** 3),
+    (None, lambda x: F.gelu(x).square()),
 ]
 
 
@@ -82,7 +101,42 @@ SPELLINGS = [
 def test_each_spelling_is_known_everywhere(name, function):
     assert lt.activation_name(function) == name
     stock = block_of(lambda s, x: s.c(function(s.a(x)) * s.b(x)))
-    assert_treated_alike(stock, [f"gated_mlp {name}"] if name else ["linear none"] * 3)
+    if name is not None:
+        assert_treated_alike(stock, [f"gated_mlp {name}"])
+    else:
+        compiled, graphs = traced(stock, rewrite=True)
+        assert_same_function(compiled, stock)
+        assert (len(ops_in(graphs[0])), blocks_run(converted_copy(stock))) == (3, 0)
+
+
+def test_a_square_may_follow_a_relu_module():
+    stock = block_of(lambda s, x: s.c(s.act(s.a(x)) ** 2), act=nn.ReLU())
+    assert_treated_alike(stock, ["mlp relu2"])
+
+
+def squared_relu():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), module_of(lambda s, x: x.relu().square()))
+
+
+def test_a_bare_square_is_not_fused_under_cudas_autocast():
+    model = lt.convert(squared_relu())
+    assert records(model)[""].reason == "linear(0) with relu2"
+    torch.set_autocast_enabled("cuda", True)  # the context manager needs a GPU
+    try:
+        assert "autocast keeps in float32" in records(model)[""].reason
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+@pytest.mark.gpu
+def test_a_bare_square_does_not_overflow_under_autocast():
+    stock = squared_relu().cuda()
+    input = 1000 * input_for(stock)
+    with torch.autocast("cuda", torch.float16):
+        expected = stock(input)
+        for model in converted_copy(stock), traced(stock, rewrite=True)[0]:
+            torch.testing.assert_close(model(input), expected, rtol=0.01, atol=100)
+    assert expected.max() > torch.finfo(torch.float16).max
 
 
 def test_a_constant_that_is_an_attribute_is_followed():
@@ -96,7 +150,7 @@ def test_a_constant_that_is_an_attribute_is_followed():
         assert_same_function(compiled, stock)
 
 
-@pytest.mark.parametrize("name", ["quick_gelu"])
+@pytest.mark.parametrize("name", ["quick_gelu", "relu2"])
 def test_activation_name_knows_the_modules_of_transformers(name):
     module = pytest.importorskip("transformers.activations").ACT2FN[name]
     assert isinstance(module, nn.Module) and lt.activation_name(module) == name

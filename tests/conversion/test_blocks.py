@@ -87,7 +87,8 @@ def test_each_activation_of_transformers_is_fused_as_itself_or_not_at_all():
         "relu": ["relu"],
         "silu": ["silu", "swish"],
         "quick_gelu": ["quick_gelu"],
-        None: ["gelu_10", "relu2", "relu6", "mish", "laplace", "prelu", "linear"],
+        "relu2": ["relu2"],
+        None: ["gelu_10", "relu6", "mish", "laplace", "prelu", "linear"],
     }
     for name, keys in expected.items():
         for key in keys:

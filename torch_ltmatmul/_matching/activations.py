@@ -90,6 +90,8 @@ def _expand(node: fx.Node, known: dict[fx.Node, _Sum]) -> _Sum | None:
     args, options = list(node.args), dict(node.kwargs)
     if node.target in (F.relu, F.silu):
         in_place = (args.pop() if len(args) == 2 else options.pop("inplace", False)) is not False
+    if name == "square":
+        name, args = "pow", [*args, 2]
     form = options.pop("approximate", "none") if name == "gelu" else ""
     operands: list[_Sum] = []
     for arg in args:

@@ -16,6 +16,7 @@ _SPELLINGS: dict[str, tuple[object, ...]] = {
     "div": (operator.truediv, torch.div),
     "div_": (operator.itruediv,),
     "pow": (operator.pow, torch.pow),
+    "square": (torch.square,),
     "erf": (torch.erf, torch.special.erf),
     "tanh": (torch.tanh, F.tanh),
     "sigmoid": (torch.sigmoid, F.sigmoid),

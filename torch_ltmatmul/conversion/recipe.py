@@ -152,12 +152,16 @@ Step = Call | AddInput | FusedOp | Residual
 
 
 class Recipe(NamedTuple):
-    """A method as steps. It holds while the block has `attributes`, and `keys` if those are set."""
+    """A method as steps. It holds while the block has `attributes`, and `keys` if those are set.
+
+    It `has_bare_power` if an activation takes a power, and no fused layer casts the result again.
+    """
 
     steps: tuple[Step, ...]
     parts: tuple[Part, ...]
     attributes: tuple[tuple[str, object], ...]
     keys: tuple[str, ...] | None
+    has_bare_power: bool = False
 
     def fused(self) -> list[FusedOp]:
         steps = [step.fused if isinstance(step, Residual) else step for step in self.steps]
@@ -197,6 +201,8 @@ def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tu
         return "the block", change
     if recipe.keys is not None and tuple(block._modules) != recipe.keys:
         return "the block", "has gained or lost a module"
+    if recipe.has_bare_power and torch.is_autocast_enabled("cuda"):
+        return "the block", "has a power, which autocast keeps in float32"
     modules: Modules = {"": block}
     is_dispatched = False
     for path, parent, key, kind, attributes in recipe.parts:

@@ -138,7 +138,9 @@ class _Reader(BlockMatcher):
             parts.append(Part(path, parent, key, kind, tuple(attributes.items())))
         follows_keys = method == "forward" and is_sequential(stock_class(self.block))
         keys = tuple(self.block._modules) if follows_keys else None
-        return Recipe(tuple(steps), tuple(parts), tuple(own.items()), keys)
+        bare = (node for each in self.found.values() if each.op == "linear" for node in each.nodes)
+        has_power = any(operation(node) in ("pow", "square") for node in bare)
+        return Recipe(tuple(steps), tuple(parts), tuple(own.items()), keys, has_power)
 
 
 def count_layers(module: nn.Module) -> int:
