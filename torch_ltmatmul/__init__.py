@@ -4,13 +4,13 @@ from . import distributed
 from ._library import cublaslt_version
 from .activations import activation_name
 from .cache import CacheInfo, cache_clear, cache_info, set_cache_capacity
-from .checkpoints import load_fp8_checkpoint
+from .checkpoints import from_pretrained, load_fp8_checkpoint, save_fp8_checkpoint
 from .compilation import compile_options
 from .conversion import Report, ReportRecord, convert, report, revert
 from .explain import Explanation, GemmRecord, explain
 from .export import decompositions
 from .flops import GEMM_OPS
-from .freezing import quantize_weights
+from .freezing import dequantize_weights, quantize_weights
 from .functional import (
     MatmulResult,
     dequantize,
@@ -59,9 +59,11 @@ __all__ = [
     "cublaslt_version",
     "decompositions",
     "dequantize",
+    "dequantize_weights",
     "distributed",
     "explain",
     "force_route",
+    "from_pretrained",
     "gated_mlp",
     "linear",
     "linear_fp8",
@@ -74,6 +76,7 @@ __all__ = [
     "quantize_weights",
     "report",
     "revert",
+    "save_fp8_checkpoint",
     "save_plans",
     "set_cache_capacity",
     "supported",

@@ -14,11 +14,22 @@ Method = Callable[..., Any]
 
 
 class Override(NamedTuple):
-    """`stock` with its method `name` replaced by `make(stock, name)`. Unlike a class it pickles."""
+    """`stock` with its method `name` replaced by `make(stock, name)`. Unlike a class it pickles.
+
+    A `lasting` one is not conversion's to take away, so it passes for a stock class.
+    """
 
     stock: type[nn.Module]
     name: str
     make: Callable[[type[nn.Module], str], Method]
+    lasting: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (override_of(self.stock) or self.stock, *self[1:])
+
+
+def _restored(stock: Any, *rest: Any) -> Override:
+    return Override(subclass(stock) if isinstance(stock, Override) else stock, *rest)
 
 
 def override_of(kind: type) -> Override | None:
@@ -28,7 +39,7 @@ def override_of(kind: type) -> Override | None:
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
     override = override_of(type(module))
-    return type(module) if override is None else override.stock
+    return type(module) if override is None or override.lasting else override.stock
 
 
 def _blank(override: Override) -> nn.Module:
@@ -44,7 +55,7 @@ def subclass(override: Override) -> type[nn.Module]:
 
 
 def _make(override: Override) -> type[nn.Module]:
-    stock, name, make = override
+    stock, name, make, _ = override
 
     def __reduce_ex__(self: nn.Module, protocol: SupportsIndex) -> Any:
         reduced = stock.__reduce_ex__(self, 2)
@@ -70,6 +81,8 @@ def _rebased(kind: type, old: type, new: type) -> type:
         return new
     if not issubclass(kind, old):
         return kind
+    if override := override_of(kind):
+        return subclass(override._replace(stock=_rebased(override.stock, old, new)))
     bases = tuple(_rebased(base, old, new) for base in kind.__bases__)
     metaclass: Any = type(kind)
     made: type = metaclass(kind.__name__, bases, dict(vars(kind)))

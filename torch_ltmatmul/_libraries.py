@@ -1,7 +1,10 @@
-"""What we know of the modules of transformers, timm, PEFT and Accelerate. It imports none."""
+"""What we know of transformers, timm, PEFT and Accelerate, without importing them up front."""
 
+import gc
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +17,32 @@ _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 def is_conv1d(kind: type) -> bool:
     """GPT-2's linear layer, which stores its weight transposed. `convert` keeps these names."""
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def conv1d() -> type[nn.Module]:
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D
+
+
+def _transformers_base() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
+def is_transformers_model(module: object) -> bool:
+    return isinstance(module, _transformers_base() or ())
+
+
+def live_transformers_models() -> list[nn.Module]:
+    """All of them in this process. A module has no other way to find the model around it."""
+    if _transformers_base() is None:
+        return []
+    kinds = [_transformers_base()]
+    for kind in kinds:  # grows meanwhile
+        kinds += kind.__subclasses__()
+    objects = gc.get_objects()
+    is_model = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
+    return [model for model in compress(objects, is_model) if "_modules" in vars(model)]
 
 
 def features(layer: Any) -> tuple[int, int]:
@@ -69,14 +98,14 @@ def accelerate_hook(module: nn.Module) -> Any:
     return vars(module).get("_hf_hook")
 
 
-def _chained_hooks(module: nn.Module) -> Any:
+def chained_hooks(module: nn.Module) -> Any:
     hook = accelerate_hook(module)
     return () if hook is None else getattr(hook, "hooks", (hook,))
 
 
 def is_offloaded(module: nn.Module) -> bool:
     """Whether Accelerate loads `module`'s weights anew for each call."""
-    return any(getattr(hook, "offload", False) for hook in _chained_hooks(module))
+    return any(getattr(hook, "offload", False) for hook in chained_hooks(module))
 
 
 def is_only_placed(module: nn.Module) -> bool:
@@ -91,7 +120,7 @@ def is_only_placed(module: nn.Module) -> bool:
 
 def moves_input(module: nn.Module, device: torch.device) -> bool:
     """Whether Accelerate would move an input of `module` that lies on `device`."""
-    for hook in _chained_hooks(module):
+    for hook in chained_hooks(module):
         target = getattr(hook, "execution_device", None)
         if target is not None:
             target = torch.device(target)

@@ -68,6 +68,20 @@ def without_python_frame(overload: Any) -> Any:
     return getattr(overload, "_op", overload)
 
 
+def _no_frozen_layers() -> Any:
+    raise RuntimeError(_message(_WITHOUT_SUBCLASSES, "frozen layers cannot be made or run"))
+
+
+# A context in which tensor subclasses' `__torch_function__` is not called.
+_WITHOUT_SUBCLASSES = "torch._C:DisableTorchFunctionSubclass"
+without_subclasses = _find(_WITHOUT_SUBCLASSES, "frozen layers are refused", _no_frozen_layers)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes a tensor of any subclass pass for an `nn.Parameter`."""
+    vars(tensor)["_is_param"] = True
+
+
 # ---- Modules
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 
@@ -69,6 +70,9 @@ def sharded(tmp_path):
         ("plain", "2.weight", torch.ones(24, 136).to(torch.float8_e5m2), "but is F8_E5M2"),
         ("plain", "2.weight", torch.ones(24, 136, dtype=torch.int8), "2.weight must hold floating"),
         ("plain", "0.bias", torch.ones(136).to(E4M3), "0.bias is FP8"),
+        ("plain", "2.weight", torch.full((24, 136), math.nan).to(E4M3), "2.weight holds a NaN"),
+        ("plain", "2.weight", torch.full((24, 136), -math.nan).to(E4M3), "2.weight holds a NaN"),
+        ("plain", "0.bias", torch.tensor([1] * 135 + [math.nan]), "0.bias holds a NaN"),
         ("plain", "0.bias", torch.ones(1), "0.bias has the shape [1]"),
     ],
 )
@@ -92,6 +96,11 @@ def test_a_bad_tensor(tmp_path, format, name, value, message):
         (compressed(group(PER_CHANNEL, PER_GROUP | {"group_size": 32})), "but is 32"),
         (compressed(group(PER_CHANNEL)) | {"transform_config": {"a": 1}}, "transform_config"),
         (compressed(group(PER_CHANNEL, targets=["re:("])), "malformed quantization_config"),
+        (compressed(group(PER_CHANNEL, targets=["re:.*proj"])), "['re:.*proj'] match no layer"),
+        (compressed(group(PER_CHANNEL), group(PER_CHANNEL, targets=["3"])), "['3'] match no layer"),
+        (compressed(group(PER_CHANNEL, targets=["0"])), "2 is stored in FP8, but matches none"),
+        (compressed(group(PER_CHANNEL)) | {"torch_ltmatmul": {"0": {"scaling": 1}}}, "but is 1"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "but is 'NVFP4'"),
         ({"quant_method": "compressed-tensors"}, "config_groups"),
         ("fp8", "config.json has a malformed quantization_config"),
     ],
@@ -126,6 +135,21 @@ def test_a_wrong_index(sharded, entry, message):
     weight_map = json.loads((sharded / INDEX).read_text())["weight_map"]
     (sharded / INDEX).write_text(json.dumps({"weight_map": weight_map | entry}))
     assert_refused(sharded, message)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, "part-1.safetensors"])
+def test_a_git_lfs_pointer_or_a_dangling_link(sharded, name):
+    (sharded / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 1\n")
+    assert_refused(sharded, f"{name} is a Git LFS pointer")
+    (sharded / name).unlink()
+    (sharded / name).symlink_to("gone")
+    assert_refused(sharded, f"{name} does not exist: it is a link to gone", FileNotFoundError)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_a_huge_json_file_is_not_read(sharded, name):
+    os.truncate(sharded / name, 4 << 30)
+    assert_refused(sharded, f"{name} has 4294967296 bytes, over the limit of 67108864")
 
 
 def test_missing_files(sharded):

@@ -1,5 +1,6 @@
 """`load_fp8_checkpoint` on good files."""
 
+import json
 import math
 
 import pytest
@@ -33,6 +34,9 @@ from tests.support.frozen import (
     two_layers,
 )
 from tests.support.oracle import assert_equal
+from tests.support.stock_models import everything
+
+BLOCK_ONLY = FORMATS["ct_block_only"].config
 
 
 def empty_model():
@@ -111,9 +115,53 @@ def test_a_quantised_model_takes_another_checkpoint(tmp_path):
 
 
 def test_ignored_tensors_are_passed_over(tmp_path):
-    path = write(tmp_path, tensors_of(FORMATS["bare_row"]) | {"0.k_scale": torch.ones(1)})
-    model = lt.load_fp8_checkpoint(empty_model(), path, ignore=lambda name: "k_scale" in name)
+    path = write(tmp_path, tensors_of(FORMATS["bare_row"]) | {"0.extra": torch.ones(1)})
+    model = lt.load_fp8_checkpoint(empty_model(), path, ignore=lambda name: "extra" in name)
     assert quantized_names(model) == ["0", "2"]
+
+
+@pytest.mark.parametrize("name", ["attention.k_scale", "0.v_scale", "scaled_fp8"])
+def test_a_kv_caches_scales_and_comfyuis_marker_are_passed_over(tmp_path, name):
+    extra = torch.zeros(0, dtype=E4M3) if name == "scaled_fp8" else torch.ones(1)
+    path = write(tmp_path, tensors_of(FORMATS["comfyui"]) | {name: extra})
+    assert quantized_names(lt.load_fp8_checkpoint(empty_model(), path)) == ["0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "scaling"),
+    [
+        ("config.json", {"text_config": {"quantization_config": BLOCK_ONLY}}, "weight_only"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8_PB_WO"}}, "weight_only"),
+        ("config.json", {"text_config": None}, "block"),
+    ],
+)
+def test_a_config_is_found_wherever_it_stands(tmp_path, file, config, scaling):
+    (write(tmp_path, tensors_of(FORMATS["bare_block"])) / file).write_text(json.dumps(config))
+    assert lt.load_fp8_checkpoint(empty_model(), tmp_path)[0].scaling == scaling
+
+
+def test_a_single_file_wins_over_the_shards_of_an_earlier_save(tmp_path):
+    write(tmp_path, tensors_of(FORMATS["bare_row"]), shards=2)
+    source = lt.quantize_weights(two_layers(dtype=torch.bfloat16))
+    model = lt.load_fp8_checkpoint(empty_model(), write(tmp_path, source.state_dict()))
+    assert contents(model) == contents(source)
+
+
+def test_the_hidden_twins_that_macos_makes_are_passed_over(tmp_path):
+    write(tmp_path, tensors_of(FORMATS["bare_row"]), shards=2)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    (tmp_path / "._model.safetensors").write_bytes(b"\0\5\26\7")
+    assert quantized_names(lt.load_fp8_checkpoint(empty_model(), tmp_path)) == ["0", "2"]
+
+
+def test_a_long_load_shows_a_bar_and_a_short_one_does_not(tmp_path, capsys, monkeypatch):
+    path = write(tmp_path, tensors_of(FORMATS["bare_row"]))
+    monkeypatch.setattr("torch_ltmatmul._progress.QUIET_SECONDS", 600)
+    lt.load_fp8_checkpoint(empty_model(), path)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("torch_ltmatmul._progress.QUIET_SECONDS", 0)
+    lt.load_fp8_checkpoint(empty_model(), path)
+    assert "loading: 100%" in capsys.readouterr().err
 
 
 def test_the_model_does_not_depend_on_the_file_afterwards(tmp_path):
@@ -138,7 +186,7 @@ def test_no_wide_copy_of_a_weight_is_made(tmp_path):
     path = write(tmp_path, tensors_of(FORMATS["bare_row"]))
     with Watch():
         lt.load_fp8_checkpoint(empty_model(), path)
-    assert dtypes - {torch.uint8} == {E4M3}
+    assert dtypes - {torch.uint8, torch.int8} == {E4M3}
 
 
 @pytest.mark.parametrize("where", ["cpu", "meta"])
@@ -149,7 +197,8 @@ def test_ties_hold(tmp_path, where, stored):
         layers[1].weight, layers[3].weight = layers[0].weight, layers[2].weight
         return nn.Sequential(*layers, layers[2])
 
-    source = lt.quantize_weights(make())
+    source = lt.quantize_weights(make(), filter=everything)
+    assert quantized_names(source) == ["2", "3"]
     if stored == "once":
         safetensors.save_model(source, tmp_path / "model.safetensors")
     else:
@@ -161,7 +210,9 @@ def test_ties_hold(tmp_path, where, stored):
 
 
 def test_a_head_stored_in_fp8_parts_from_its_embedding(tmp_path):
-    source = lt.quantize_weights(nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)))
+    source = lt.quantize_weights(
+        nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)), filter=everything
+    )
     model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))
     model[1].weight = model[0].weight
     lt.load_fp8_checkpoint(model, write(tmp_path, source.state_dict()))
@@ -184,7 +235,8 @@ def test_reset_parameters_refills_a_meta_buffer_and_no_parameter(device, tmp_pat
     with torch.device("meta"):
         model = Positions()
     random_state = torch.get_rng_state()
-    lt.load_fp8_checkpoint(model, write(tmp_path, source.state_dict()), device=device)
+    with pytest.warns(UserWarning, match="holds no FP8 weight"):
+        lt.load_fp8_checkpoint(model, write(tmp_path, source.state_dict()), device=device)
     assert contents(model) == contents(source)
     assert model.table.device.type == device
     assert list(model.state_dict()) == ["gain"]

@@ -83,6 +83,13 @@ def test_a_saved_folder_loads():
     assert_close(model.eval()(tokens).logits, expected)
 
 
+def test_a_saved_folder_loads_through_transformers():
+    transformers = pytest.importorskip("transformers")
+    _, tokens, expected = torch.load(RELEASED / "state_row.pt")
+    model = lt.from_pretrained(transformers.AutoModelForCausalLM, RELEASED / "saved_row")
+    assert_close(model(tokens).logits, expected)
+
+
 def test_a_module_from_torch_save_holds_its_weights():
     pytest.importorskip("transformers")
     block = torch.load(RELEASED / "saved_block.pt", weights_only=False)

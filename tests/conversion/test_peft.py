@@ -105,7 +105,7 @@ def test_dora_keeps_the_weights_that_it_reads_unquantised():
     model, tokens = lt.quantize_weights(copy.deepcopy(stock)), input_for(stock)
     assert relative_error(output_of(model, tokens), output_of(stock, tokens)) < 0.2
     assert [name for name in quantized_names(model) if "base_layer" in name] == []
-    assert len(quantized_names(model)) == 6
+    assert len(quantized_names(model)) == 5
 
 
 def test_adapters_on_attention_alone_leave_the_mlp_fused():

@@ -50,7 +50,7 @@ def test_the_filter_sees_each_candidate_with_its_name():
 
 def test_a_second_call_changes_nothing():
     model = lt.quantize_weights(two_layers())
-    with unchanged(model):
+    with unchanged(model), pytest.warns(UserWarning, match="2 because it is frozen already"):
         lt.quantize_weights(model, "tensor")
 
 
@@ -80,12 +80,43 @@ def test_layers_that_may_compute_something_else_are_left_alone():
         ]
     )
     model[4].out_proj = nn.Linear(8, 8)
-    with unchanged(model):
+    with unchanged(model), pytest.warns(UserWarning, match="4 because it is a subclass"):
         lt.quantize_weights(model)
 
 
+def test_a_model_without_a_linear_layer_gets_a_warning():
+    with pytest.warns(UserWarning, match="froze no linear layer: the model has none"):
+        lt.quantize_weights(nn.ReLU())
+
+
+@pytest.mark.parametrize(
+    ("filter", "is_frozen"),
+    [
+        (None, False),
+        (lambda layer, name: "attn" not in name, False),
+        (lambda layer, name: True, True),
+        (lambda layer, name: name == "lm_head", True),
+    ],
+)
+def test_the_head_is_frozen_only_where_the_filter_means_it(filter, is_frozen):
+    model = lt.quantize_weights(tiny_llama(), filter=filter)
+    assert isinstance(model.lm_head, lt.QuantizedLinear) == is_frozen
+
+
+@each_scaling
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_weight_gets_the_bits_that_quantize_gives(scaling, dtype):
+    layer = nn.Linear(1100, 1000, dtype=dtype)
+    layer.weight.data[700, 3] = -9
+    data, scale = lt.quantize(layer.weight.detach(), scaling)
+    lt.quantize_weights(layer, scaling)
+    assert_equal(
+        [layer.weight.view(torch.uint8), layer.weight_scale], [data.view(torch.uint8), scale]
+    )
+
+
 def test_a_weight_tied_to_an_unquantised_module_stays_as_it_is():
-    model = nn.Sequential(nn.Embedding(8, 8), *(nn.Linear(8, 8) for _ in range(4)))
+    model = nn.Sequential(nn.Embedding(8, 8), *(nn.Linear(8, n) for n in (8, 8, 8, 5)))
     model[1].weight, model[3].weight = model[0].weight, model[2].weight
     lt.quantize_weights(model, filter=lambda module, name: name != "3")
     assert quantized_names(model) == ["4"]
@@ -173,7 +204,7 @@ def test_t5_keeps_the_layer_whose_dtype_it_reads():
     assert relative_error(model(tokens).last_hidden_state, expected) < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:quantize_weights froze no")
 @pytest.mark.parametrize("order", ["quantize_first", "adapt_first"])
 @pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
 def test_lora_trains_on_top(device, order, make):

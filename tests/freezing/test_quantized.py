@@ -162,13 +162,6 @@ def test_copies_and_pickles(tmp_path, scaling):
         assert_equal(twin(input), layer(input))
 
 
-def test_unfreezing_the_model_leaves_the_weight_without_a_gradient():
-    layer = quantized().requires_grad_()
-    layer(torch.randn(5, K)).sum().backward()
-    assert layer.weight.grad is None
-    assert_equal(layer.bias.grad, torch.full((N,), 5.0))
-
-
 @each_scaling
 def test_it_compiles_as_one_graph(device, scaling):
     layer = quantized(scaling, device=device, dtype=torch.bfloat16)

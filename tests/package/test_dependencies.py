@@ -12,7 +12,16 @@ PACKAGE = ROOT / "torch_ltmatmul"
 CSRC = ROOT / "csrc"
 
 # From the top down. None of these may reach an earlier one, even through other modules.
-LAYERS = ("conversion", "freezing", "quantized", "nn", "_ops", "functional", "_library")
+LAYERS = (
+    "conversion",
+    "freezing",
+    "checkpoints",
+    "quantized",
+    "nn",
+    "_ops",
+    "functional",
+    "_library",
+)
 
 # The folders of csrc whose headers each folder may include, beside its own.
 BELOW = {

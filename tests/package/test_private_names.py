@@ -20,6 +20,9 @@ TREES = {
 PRIVATE = re.compile(r"(?<![\w/])_[A-Za-z]\w*")
 EXEMPT = {
     *("_parameters", "_buffers", "_modules", "_apply", "_load_from_state_dict"),  # nn.Module's
+    "_save_to_state_dict",
+    *("_keys_to_ignore_on_load_unexpected", "_get_dtype_plan", "_weight_conversions"),
+    "_hf_peft_config_loaded",  # with the three above, transformers'
     *("_replace", "_asdict", "_fields", "_make"),  # NamedTuple's
     *("_init_weights", "_hf_hook", "_old_forward"),  # transformers' and accelerate's
 }

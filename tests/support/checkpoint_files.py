@@ -37,6 +37,7 @@ class Format(NamedTuple):
     scale_name: str = "weight_scale"
     scale_dtype: torch.dtype = torch.float32
     squeezed: bool = False
+    input_name: str = "input_scale"
 
 
 PER_TENSOR, PER_CHANNEL = {"strategy": "tensor"}, {"strategy": "channel"}
@@ -59,9 +60,21 @@ FORMATS = {
     "ct_block_only": Format(compressed(group(PER_BLOCK)), "block", "weight_only"),
     "deepseek": Format(DEEPSEEK, "block", "block", scale_name="weight_scale_inv"),
     "qwen": Format(DEEPSEEK, "block", "block", False, "weight_scale_inv", torch.bfloat16),
-    "plain": Format(PLAIN, "tensor", "tensor", squeezed=True),
+    "plain": Format(PLAIN, "tensor", "row", squeezed=True),
     "plain_static": Format(PLAIN | {"activation_scheme": "static"}, "tensor", "tensor", True),
     "fbgemm": Format(FBGEMM, "row", "row"),
+    "ministral": Format(
+        PLAIN | {"activation_scheme": "static", "weight_block_size": None},
+        *("tensor", "tensor", True, "weight_scale_inv", torch.bfloat16, True, "activation_scale"),
+    ),
+    "modelopt": Format({"quant_method": "modelopt", "quant_algo": "FP8"}, "tensor", "tensor", True),
+    "modelopt_library": Format({"quant_library": "modelopt"}, "tensor", "tensor", True),
+    "modelopt_channel": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        *("row", "row"),
+        squeezed=True,
+    ),
+    "comfyui": Format(None, "tensor", "tensor", True, "scale_weight", input_name="scale_input"),
     "bare_tensor": Format(None, "tensor", "tensor", True),
     "bare_row": Format(None, "row", "row", squeezed=True),
     "bare_block": Format(None, "block", "block"),
@@ -79,7 +92,7 @@ def tensors_of(format):
         scale = scale.squeeze() if format.squeezed else scale
         tensors[f"{layer}.{format.scale_name}"] = scale.to(format.scale_dtype)
         if format.static:
-            tensors[f"{layer}.input_scale"] = torch.tensor([INPUT_SCALE])
+            tensors[f"{layer}.{format.input_name}"] = torch.tensor([INPUT_SCALE])
     return tensors
 
 

@@ -36,7 +36,7 @@ def contents(model):
     """Each tensor's dtype, shape and bytes, in a form that `==` compares."""
     tensors = model.state_dict() | dict(model.named_buffers())
     return {
-        name: (t.dtype, t.shape, t.is_meta or t.flatten().cpu().view(torch.uint8).tolist())
+        name: (t.dtype, t.shape, t.is_meta or bytes(t.flatten().cpu().view(torch.uint8).numpy()))
         for name, t in tensors.items()
     }
 
@@ -45,12 +45,34 @@ def contents(model):
 def unchanged(model):
     def state():
         kinds = [type(module) for module in model.modules()]
+        kinds += [(set(vars(module)), set(module._buffers)) for module in model.modules()]
         return kinds, [id(parameter) for parameter in model.parameters()], contents(model)
 
     before = state()
     yield
     same = state() == before  # apart from the assertion, whose report would list every byte
     assert same, "the model has changed"
+
+
+def settings(model):
+    """What a frozen layer has beside its tensors."""
+    layers = {name: model.get_submodule(name) for name in quantized_names(model)}
+    return {name: (m.scaling, m.input_limit, m.compute_dtype) for name, m in layers.items()}
+
+
+def assert_same_model(actual, expected):
+    assert settings(actual) == settings(expected)
+    first, second = contents(actual), contents(expected)
+    assert [name for name in first | second if first.get(name) != second.get(name)] == []
+
+
+def with_real_weights(stock, frozen):
+    """Gives `stock` the real values of the weights that `frozen` has in FP8, and returns it."""
+    for name in quantized_names(frozen):
+        layer, target = frozen.get_submodule(name), stock.get_submodule(name)
+        real = real_weight(layer.weight, layer.weight_scale)
+        target.weight.data.copy_(real if isinstance(target, nn.Linear) else real.T)
+    return stock
 
 
 def two_layers(**options):
@@ -60,7 +82,7 @@ def two_layers(**options):
     )
 
 
-def tiny_llama(tied=False):
+def tiny_llama(tied=False, **options):
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
         vocab_size=96,
@@ -69,6 +91,7 @@ def tiny_llama(tied=False):
         num_hidden_layers=1,
         num_attention_heads=2,
         tie_word_embeddings=tied,
+        **options,
     )
     return transformers.LlamaForCausalLM(config).eval()
 

@@ -113,6 +113,14 @@ def loading_refuses(lt, folder, path):
     return str(raised.value)
 
 
+def freezing_refuses(lt, folder, path):
+    model = stock_block()
+    with pytest.raises(RuntimeError, match="frozen layers cannot be made") as raised:
+        lt.quantize_weights(model)
+    assert not any(isinstance(module, lt.QuantizedLinear) for module in model.modules())
+    return str(raised.value)
+
+
 def dtensors_work_and_plain_operands_are_refused(lt, folder, path):
     from torch.distributed.tensor import distribute_tensor, experimental, init_device_mesh
 
@@ -133,6 +141,7 @@ CASES = {
     "torch._subclasses.functional_tensor:FunctionalTensor": eager_and_compiled,
     "torch._subclasses.functional_tensor:FunctionalTensorMode": no_dtype_reaches_aotinductor,
     "torch._subclasses.functional_tensor:": eager_and_compiled,
+    "torch._C:DisableTorchFunctionSubclass": freezing_refuses,
     "OpOverload:_op": eager_and_compiled,
     **{f"torch.nn:Module.{name}": hooks_run for name in HOOKS},
     **{f"torch.nn.modules.module:_global{name}": hooks_run for name in HOOKS},

@@ -1,5 +1,7 @@
-"""Reads FP8 checkpoints."""
+"""Reads and writes FP8 checkpoints."""
 
 from .loading import load_fp8_checkpoint
+from .pretrained import from_pretrained
+from .saving import save_fp8_checkpoint
 
-__all__ = ["load_fp8_checkpoint"]
+__all__ = ["from_pretrained", "load_fp8_checkpoint", "save_fp8_checkpoint"]

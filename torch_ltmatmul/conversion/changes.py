@@ -3,13 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch import nn
 
+from .._changes import Model, all_or_nothing, check_model
 from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
-from ..freezing import Model
 from ..functional import BLOCK_SCALINGS, BlockScaling
 from .layers import (
     NOTE,
@@ -25,25 +24,6 @@ from .recipe import RECIPE, make_method
 from .recognition import Usable, recognise
 from .selection import Choice, Filter, choose, obstacles
 from .tracing import Doubt
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
-
-
-@contextmanager
-def _all_or_nothing(model: nn.Module) -> Iterator[None]:
-    """Conversion changes only the class and the `__dict__` of modules."""
-    before = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    except BaseException:
-        for module, kind, state in before:
-            object.__setattr__(module, "__class__", kind)
-            vars(module).clear()
-            vars(module).update(state)
-        raise
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -133,7 +113,7 @@ def convert(
         return is_fusible(layer) and (layer not in refused or ORIGIN in vars(layer))
 
     before = _what_runs(model)
-    with _all_or_nothing(model):
+    with all_or_nothing(model):
         for layer, choice in choices.items():
             if choice.convert:
                 convert_layer(layer, choice.fp8)
@@ -164,7 +144,7 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     before = _what_runs(model)
-    with _all_or_nothing(model):
+    with all_or_nothing(model):
         for module in model.modules():
             if is_linear(module):
                 revert_layer(module)

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._changes import check_model
 from .._libraries import unwrapped
 from .._table import table
 from ..nn import MLP, Float8Linear, GatedMLP, Linear
 from ..nn._blocks import can_bypass
 from ..quantized import QuantizedLinear
-from .changes import check_model, fused_class
+from .changes import fused_class
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, FusedOp, Recipe, resolve
 from .recognition import count_layers, recognise

@@ -3,8 +3,10 @@
 from torch import Tensor, nn
 
 from .._torch_private import FakeTensor, FunctionalTensor
+from .._unscaled import Unscaled
 
 PLAIN = (nn.Parameter, Tensor, type(None), FakeTensor, FunctionalTensor)
+_FOR_FP8 = (*PLAIN, Unscaled)
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
 
 
@@ -36,7 +38,7 @@ def has_foreign(*operands: Tensor | None) -> bool:
 
 def refuse_foreign(*operands: Tensor | None) -> None:
     for operand in operands:
-        if type(operand) not in PLAIN and operand is not None and _is_foreign(operand):
+        if type(operand) not in _FOR_FP8 and operand is not None and _is_foreign(operand):
             raise TypeError(
                 "FP8 layers take plain tensors and DTensors, but got the subclass "
                 f"{type(operand).__name__} of shape {list(operand.shape)}"

@@ -1,0 +1,282 @@
+"""A tensor type for FP8 weights that keeps them from being used without their scale.
+
+To all code the weight stays what it is: e4m3 values to move, save, compare and scale. The type
+passes on to whatever is computed from it, until that meets the scale. A product with the weight
+itself gets the real values. Any other product, and a write of other values, raises.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from ._library import ops
+from ._torch_private import mark_as_parameter, outside_dynamo, without_subclasses
+
+WEIGHT_DTYPE = torch.float8_e4m3fn
+THAW = "call torch_ltmatmul.dequantize_weights(model) first"
+SPARE = "leave the layer out with the filter of quantize_weights"
+
+_PRODUCT = re.compile(
+    r"_*(r?matmul|linalg_matmul|(add|badd)?b?mm|(add)?mv|addr|grouped_mm|(bi)?linear|einsum|inner"
+    r"|outer|(tensor|v|linalg_vec|linalg_multi_)?dot|conv\w*|embedding\w*|\w*attention\w*"
+    r"|linear_cross_entropy|lt_\w+)_*"
+)
+_SCALED_PRODUCT = re.compile(r"\w*(scaled_(grouped_)?mm\w*|_fp8|dequantize\w*|_matmul_epilogue)")
+_AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|div|matmul|pow)__|__setitem__|\w*[^_]_")
+_HARMLESS_IN_PLACE = re.compile(r"(zero|detach|share_memory|requires_grad|set|resize)_")
+_LAYOUTS = re.compile(
+    r"T|mT|t|transpose|permute|view|reshape|flatten|unflatten|squeeze|unsqueeze|narrow|select"
+    r"|index_select|__getitem__|chunk|split|unbind|contiguous"
+)
+_COPIES = re.compile(
+    r"data|detach|clone|to|type|type_as|cpu|cuda|pin_memory|b?float(16)?|half|double"
+)
+_SHAPE_ONLY = re.compile(r"\w+_like|new(_\w+)?|grad")
+_FROM_FIRST = re.compile(r"to|\w+_as")
+# What Dynamo may trace. Anything else leaves the graph, so that it is judged on real tensors.
+_FACTS = ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta", "requires_grad", "size", "dim")
+
+
+class _Origin(NamedTuple):
+    """The layers that share the weight, and the views that lead here, if nothing else does."""
+
+    layers: tuple[ref[nn.Module], ...]
+    views: tuple[Callable[[Tensor], Tensor], ...] | None
+
+
+class Unscaled(Tensor):
+    """A frozen layer's weight, or something computed from it that has not met the scale."""
+
+    _lt_origin: _Origin
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """Accelerate calls a parameter's type to make the next one."""
+        return nn.Parameter(data, requires_grad)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with without_subclasses():
+            name = _name_of(func)
+            if name in _FACTS or _takes_the_scale(name, *args) or _is_from_a_graph(name, func):
+                return func(*args, **kwargs or {})
+            run = _run_eagerly if torch.compiler.is_dynamo_compiling() else _run
+            return run(name, func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = plain(self).clone()
+        vars(twin).update(vars(self))
+        twin.__class__ = Unscaled
+        return twin
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(plain(self))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same memory without the guard."""
+    with without_subclasses():
+        data = tensor.detach()
+    return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
+
+
+def _layers(tensor: Tensor) -> list[Any]:
+    """The layers behind `tensor` that are still frozen."""
+    alive = (layer() for layer in tensor._lt_origin.layers) if type(tensor) is Unscaled else ()
+    return [layer for layer in alive if layer is not None and "weight_scale" in layer._buffers]
+
+
+def holders(weight: Tensor) -> list[Any]:
+    """The frozen layers that have `weight` as their parameter."""
+    return [layer for layer in _layers(weight) if layer._parameters["weight"] is weight]
+
+
+def guard(weight: Tensor | None, layer: nn.Module) -> None:
+    """Makes `layer`'s parameter an `Unscaled` in place. Other subclasses stay as they are."""
+    if weight is not None and type(weight) in (nn.Parameter, Unscaled):
+        with without_subclasses():  # which raises now, if the guard could not work later
+            others = [other for other in holders(weight) if other is not layer]
+        vars(weight)["_lt_origin"] = _Origin((*map(ref, [layer, *others]),), ())
+        mark_as_parameter(weight)
+        weight.__class__ = Unscaled
+
+
+def release(weight: Tensor) -> None:
+    weight.__class__ = nn.Parameter
+    del vars(weight)["_lt_origin"]
+
+
+def _name_of(func: Any) -> str:
+    name: str = func.__name__
+    if name in ("__get__", "__set__"):
+        attribute: str = func.__self__.__name__
+        return attribute if name == "__get__" else attribute + "="
+    return name.partition(".")[0]  # an op's overload follows the dot
+
+
+def _takes_the_scale(name: str, first: Any = None, second: Any = None, *_: Any) -> bool:
+    """Whether this is `dequantize` or `linear_fp8`, which ask for an FP8 weight's scale."""
+    is_linear = name == "lt_linear_fp8" and type(first) is not Unscaled and second is not None
+    return name == "_dequantize" or (is_linear and second.dtype == WEIGHT_DTYPE)
+
+
+def _is_from_a_graph(name: str, func: Any) -> bool:
+    """Compiled graphs call ops by their overloads. They were judged when they were traced."""
+    namespace = getattr(func, "namespace", None)
+    if namespace == "torch_ltmatmul":
+        return name.startswith("_")  # our private ops all take the scale
+    return namespace in ("aten", "prims") and not _PRODUCT.fullmatch(name)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _is_wide(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _is_scale(operand: object, scale: Tensor) -> bool:
+    """By value, since callers cast, move, reshape and repeat a scale."""
+    if not isinstance(operand, Tensor):
+        return isinstance(operand, float) and scale.numel() == 1 and scale.item() == operand
+    if type(operand) is Unscaled or not _is_wide(operand):
+        return False
+    if operand.is_meta or scale.is_meta or operand.data_ptr() == scale.data_ptr():
+        return True
+    values = scale.to(operand.device, operand.dtype).float()
+    return bool(torch.isin(operand.flatten()[:4096].float(), values).all())
+
+
+def _real(tensor: Unscaled, dtype: torch.dtype) -> Tensor:
+    layer = _layers(tensor)[0]
+    values: Tensor = ops._dequantize(layer._parameters["weight"], layer.weight_scale, dtype)
+    for view in tensor._lt_origin.views or ():
+        values = view(values)
+    return values.to(tensor.device)
+
+
+def _with_real(value: Any, dtype: torch.dtype) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_with_real(each, dtype) for each in value)
+    return _real(value, dtype) if type(value) is Unscaled and _layers(value) else value
+
+
+def is_stored_form(tensor: Tensor) -> bool:
+    """Whether `tensor` holds FP8 values as they were stored, here or elsewhere."""
+    is_computed = type(tensor) is Unscaled and tensor._lt_origin.views is None
+    return tensor.dtype == WEIGHT_DTYPE and not is_computed
+
+
+def unwritable(layer: Any) -> RuntimeError:
+    return RuntimeError(
+        f"cannot merge into or overwrite the frozen FP8 weight of {layer._label()}, because its "
+        f"values belong to a scale. To merge an adapter or to change the weight, {THAW}"
+    )
+
+
+def _unusable(layer: Any, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name.strip('_')} got the frozen FP8 weight of {layer._label()} without its scale. Call "
+        "the layer, or use torch_ltmatmul.dequantize(layer.weight, layer.weight_scale, dtype). "
+        f"For code that you cannot change, such as an adapter's merge, {THAW}, or {SPARE}"
+    )
+
+
+def _write(name: str, func: Any, args: Any, kwargs: dict[str, Any], layer: Any) -> Any:
+    """Writes into FP8 values, which may take nothing but other FP8 values and zeros."""
+    value = args[-1] if name == "__setitem__" else args[1] if len(args) > 1 else None
+    if name in ("data=", "copy_", "__setitem__") and isinstance(value, Tensor):
+        if is_stored_form(value):
+            return func(*args, **kwargs)
+        if name == "data=" and type(value) is Unscaled and value._lt_origin.views is not None:
+            return func(args[0], value.to(WEIGHT_DTYPE))  # a cast, which passes the weight by
+    elif name in ("fill_", "__setitem__") and value == 0:
+        return func(*args, **kwargs)
+    raise unwritable(layer)
+
+
+def _view(func: Any, args: Any, kwargs: dict[str, Any], index: int | None, values: Tensor) -> Any:
+    result = func(values, *args, **kwargs)
+    return result if index is None else result[index]
+
+
+def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = _tensors([*args, *kwargs.values()])
+    ours: list[Any] = [tensor for tensor in tensors if _layers(tensor)]
+    if not ours or _SHAPE_ONLY.fullmatch(name) or _HARMLESS_IN_PLACE.fullmatch(name):
+        if ours and name == "requires_grad_":
+            _on_request_to_train(args[0], [True, *args[1:], *kwargs.values()][-1])
+        return func(*args, **kwargs)
+    first, layer = ours[0], _layers(ours[0])[0]
+    if name == "requires_grad=":
+        _on_request_to_train(*args)
+        return func(*args)
+    if _FROM_FIRST.fullmatch(name) and first is not tensors[0]:
+        result = func(*args, **kwargs)
+        if result.dtype == WEIGHT_DTYPE and _is_wide(tensors[0]):  # cast "like the weight"
+            return tensors[0].to(first.device, layer.compute_dtype)
+        return result
+    if _SCALED_PRODUCT.fullmatch(name) and not any(map(_is_wide, ours)):
+        return func(*args, **kwargs)
+
+    writes = name == "data=" or _AUGMENTED.fullmatch(name)
+    target = next(iter(_tensors(kwargs.get("out")) or tensors[: bool(writes)]), None)
+    if target is first and not _is_wide(first):
+        return _write(name, func, args, kwargs, layer)
+    numbers = [each for each in args if isinstance(each, float)]
+    if any(_is_scale(each, layer.weight_scale) for each in tensors + numbers if each is not target):
+        if target is first and not isinstance(first, nn.Parameter):
+            first.__class__ = Tensor
+        return _explained(name, func, args, kwargs, layer)
+    if _PRODUCT.fullmatch(name):
+        wide = [tensor.dtype for tensor in tensors if _is_wide(tensor)]
+        if not (all(map(is_stored_form, ours)) and (wide or name == "embedding")):
+            raise _unusable(layer, name)
+        real = partial(_with_real, dtype=[*wide, layer.compute_dtype][0])
+        return func(*real(args), **{key: real(value) for key, value in kwargs.items()})
+    if target is not None and _is_wide(target) and type(target) is not Unscaled:
+        raise _unusable(layer, name)
+
+    result = _explained(name, func, args, kwargs, layer)
+    layers, views = first._lt_origin
+    for index, tensor in enumerate(_tensors(result)):
+        if tensor is target and tensor is first:
+            tensor._lt_origin = _Origin(layers, None)
+        elif type(tensor) is Tensor and tensor.is_floating_point() and tensor is not target:
+            own = views if _COPIES.fullmatch(name) else None
+            if views is not None and _LAYOUTS.fullmatch(name) and tensor.dtype == first.dtype:
+                position = None if tensor is result else index
+                own = (*views, partial(_view, func, args[1:], kwargs, position))
+            tensor.__class__ = Unscaled
+            vars(tensor)["_lt_origin"] = _Origin(layers, own)
+    return result
+
+
+_run_eagerly = outside_dynamo(_run)
+
+
+def _explained(name: str, func: Any, args: Any, kwargs: dict[str, Any], layer: Any) -> Any:
+    """PyTorch has little arithmetic on FP8, and says so without naming a layer."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if "Float8" not in str(error):
+            raise
+        raise _unusable(layer, name) from error
+
+
+def _on_request_to_train(weight: Tensor, requires_grad: bool) -> None:
+    if requires_grad and holders(weight) and weight.dtype == WEIGHT_DTYPE and not weight.is_meta:
+        holders(weight)[0]._thaw_to_train()

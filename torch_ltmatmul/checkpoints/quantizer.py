@@ -1,0 +1,239 @@
+"""Our part in transformers' loading, as one of its quantizers. Importing this registers it.
+
+Layers stay stock while transformers fills them with FP8 values, and are frozen afterwards.
+"""
+
+import ctypes
+import mmap
+import re
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from .._unscaled import WEIGHT_DTYPE
+from ..functional import Scaling
+from ..quantized.offload import Offloads
+from ..quantized.readers import read_layers
+from ..quantized.selection import (
+    as_rows,
+    freeze_layers,
+    nothing_frozen,
+    quantized_layers,
+    select,
+)
+from ..quantized.weights import FrozenWeight, Scales, narrowed, quantized
+from .files import open_files
+from .formats import BYSTANDERS, INPUT_SCALES, OURS, WEIGHT_SCALES, Schemes, read_schemes
+from .loading import frozen_weight, real_weight
+from .matching import Match, Matcher, check_values, some
+from .methods import give_methods, strip_config
+from .names import Names
+
+_MADV_PAGEOUT = 21
+
+
+@register_quantization_config(OURS)
+class Request(QuantizationConfigMixin):
+    """What `from_pretrained` was asked, and the errors that it is to raise."""
+
+    def __init__(self, scaling: Scaling | None, config: dict[str, Any], key_mapping: Any) -> None:
+        self.quant_method: Any = OURS
+        self.scaling, self.config, self.key_mapping = scaling, config, key_mapping
+        self.errors: list[Exception] = []
+
+    def __deepcopy__(self, memo: object) -> "Request":
+        return self
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes a config's own `quantization_config` for a dict."""
+        return self.to_dict().get(key, default)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": OURS}
+
+
+def _page_out(tensor: Tensor) -> None:
+    """A file's pages count as this process's memory for as long as any tensor maps the file."""
+    if tensor.is_cpu and not tensor.untyped_storage().resizable():
+        offset = tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() - offset), tensor.nbytes + offset
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), _MADV_PAGEOUT)
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, owner: "Quantizer") -> None:
+        self.owner = owner
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: self.owner.quantize(name, value) for name, value in input_dict.items()}
+
+
+@register_quantizer(OURS)
+class Quantizer(HfQuantizer):
+    """Serves one load. The model that comes out does not refer to it."""
+
+    quantization_config: Request
+
+    def __init__(self, quantization_config: Request, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.scaling = quantization_config.scaling or "row"
+        self.matches: list[Match] = []  # of an FP8 checkpoint
+        self.chosen: dict[str, nn.Module] = {}  # in any other, by the names of their weights
+        self.later: dict[str, nn.Module] = {}  # those of them that wait for the end of the load
+        self.scales: dict[nn.Module, Scales] = {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        files = [Path(file) for file in kwargs["checkpoint_files"]]
+        with torch.device("cpu"), open_files(_readable(files)) as stored:
+            self._match(model, stored, files[0].parent)
+        self.dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        self.pre_quantized = bool(self.matches)
+        if self.matches:
+            self._prepare_for_fp8(model)
+        else:
+            self._choose(model)
+
+    def _match(self, model: Any, stored: dict[str, Any], folder: Path) -> None:
+        request = self.quantization_config
+        schemes = read_schemes(folder, request.config)
+        names = Names(model, stored, get_model_conversion_mapping(model, request.key_mapping))
+        matcher, plain = Matcher(model, names, schemes), set()
+        for slot in matcher.slots:
+            source = matcher.source(slot)
+            if source is not None and matcher.is_frozen(slot, source):
+                self.matches.append(matcher.match(slot, source))
+            elif source is not None:
+                plain.add(source.name.removesuffix("weight"))
+        scales = {prefix + key for prefix in plain for key in WEIGHT_SCALES}
+        if stray := scales & matcher.unused:
+            raise ValueError(f"the weight beside the checkpoint's {some(stray)} is not F8_E4M3")
+        if not stored and schemes != Schemes():
+            raise ValueError(
+                f"the config in {folder} says FP8, but the weights are not safetensors"
+            )
+        found = {match.scales.scaling for match in self.matches if match.scales}
+        if found and request.scaling is not None and found != {request.scaling}:
+            message = f"this checkpoint is FP8 already, so it keeps its scaling {sorted(found)}"
+            warnings.warn(f"{message} and does not get {request.scaling!r}", stacklevel=1)
+        ours = rf"\.({'|'.join((*WEIGHT_SCALES, *INPUT_SCALES, *BYSTANDERS))})$"
+        ignored = model._keys_to_ignore_on_load_unexpected
+        self.ignored, model._keys_to_ignore_on_load_unexpected = ignored, {*(ignored or ()), ours}
+
+    def _prepare_for_fp8(self, model: Any) -> None:
+        """transformers gives each tensor the dtype and shape of the parameter that waits for it."""
+        sources = {match.slot.name: match.source for match in self.matches}
+        for slot, source, _ in self.matches:
+            if source.is_fp8:
+                empty = torch.empty(source.shape, dtype=WEIGHT_DTYPE, device="meta")
+                slot.module.weight = nn.Parameter(empty, requires_grad=False)
+        for name, first in list(model.all_tied_weights_keys.items()):
+            if sources.get(name) is not sources.get(first):  # an FP8 head beside its embedding
+                del model.all_tied_weights_keys[name]
+                model.config.tie_word_embeddings = False
+
+    def _choose(self, model: Any) -> None:
+        ties = model.all_tied_weights_keys
+        chosen, left = select(model, None)
+        if not chosen:
+            warnings.warn(nothing_frozen("from_pretrained", left), stacklevel=1)
+        tied = {*ties, *ties.values()}
+        for name, layer in chosen.items():
+            (self.later if f"{name}.weight" in tied else self.chosen)[f"{name}.weight"] = layer
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.chosen
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return 1 if param_name in self.chosen else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def quantize(self, name: str, value: Any) -> Any:
+        layer, weight = self.chosen.get(name), value[0] if isinstance(value, list) else value
+        if layer is None:
+            return value
+        try:
+            if weight.shape != layer.weight.shape:
+                shapes = f"{list(weight.shape)}, but the model needs {list(layer.weight.shape)}"
+                raise ValueError(f"{name} has the shape {shapes}")
+            data, scale = quantized(name, as_rows(layer, weight), self.scaling)
+        except Exception as error:
+            self.quantization_config.errors.append(error)
+            raise
+        _page_out(weight)
+        self.scales[layer] = Scales(scale, self.scaling)
+        return as_rows(layer, data)
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        undo, offloads = ExitStack(), Offloads(model)  # a failed load returns no model to restore
+        model._keys_to_ignore_on_load_unexpected = self.ignored
+        for key in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(model).pop(key, None)
+        strip_config(model, undo)
+        frozen = self._loaded(model, offloads) if self.matches else self._made(model, offloads)
+        freeze_layers(model, frozen, undo)
+        plan = model._get_dtype_plan(model.config.dtype)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            kept = [dtype for key, dtype in plan.items() if re.search(key.replace("*", ".*"), name)]
+            dtype = [*kept, self.dtypes.get(name, tensor.dtype)][0]
+            layer = model.get_submodule(name.rpartition(".")[0])
+            if layer in frozen and name.endswith(".weight"):
+                layer.compute_dtype = dtype
+            elif tensor.dtype != dtype:  # transformers 5.17 does not cast what it has renamed
+                tensor.data = tensor.data.to(dtype)
+            if isinstance(tensor, nn.Parameter):
+                check_values(name, tensor)
+        give_methods(model, undo)
+
+    def _loaded(self, model: Any, offloads: Offloads) -> dict[nn.Module, FrozenWeight]:
+        read, frozen = read_layers(model), {}
+        weights: dict[str, nn.Parameter] = {}
+        for match in self.matches:
+            (name, layer, *_), source, scales = match
+            assert scales is not None
+            if source.name not in weights:
+                if match.is_widened:
+                    data = narrowed(offloads.weight(layer).t(), scales.weight_scale)
+                else:
+                    data = offloads.weight(layer) if layer in read else layer.weight.detach()
+                weights[source.name] = nn.Parameter(data.to(WEIGHT_DTYPE), requires_grad=False)
+            if layer in read:
+                real = real_weight(layer, weights.pop(source.name), scales, self.dtypes[name])
+                layer.weight = nn.Parameter(real)
+                offloads.put_away(layer, ExitStack())
+            else:
+                frozen[layer] = frozen_weight(weights[source.name], scales)
+        return frozen
+
+    def _made(self, model: Any, offloads: Offloads) -> dict[nn.Module, FrozenWeight]:
+        frozen, later = {}, {}
+        still_chosen = set(select(model, None).chosen.values()) if self.later else set()
+        for name, layer in (self.chosen | self.later).items():
+            stored = offloads.stored(layer)
+            # A weight that goes to disk may be read from the checkpoint again, as it was.
+            if layer in self.scales and stored.dtype == WEIGHT_DTYPE:
+                data = nn.Parameter(as_rows(layer, stored).contiguous(), requires_grad=False)
+                frozen[layer] = frozen_weight(data, self.scales[layer])
+            elif layer in self.scales or (name in self.later and layer in still_chosen):
+                later[name.removesuffix(".weight")] = layer
+        return frozen | quantized_layers(later, self.scaling, offloads)
+
+
+def _readable(files: list[Path]) -> dict[Path, list[str]]:
+    return {file: [] for file in files if file.suffix == ".safetensors"}

@@ -1,0 +1,103 @@
+"""Freezes a model's linear layers in FP8, and thaws them."""
+
+import warnings
+
+from torch import nn
+
+from ._changes import Model, all_or_nothing, check_model
+from ._choices import check_choice
+from ._libraries import unwrapped
+from ._progress import with_progress
+from ._unscaled import Unscaled
+from .checkpoints.methods import give_methods, take_methods
+from .functional import SCALINGS, Scaling
+from .quantized.layer import QuantizedLinear, thaw, thawed, was_conv1d
+from .quantized.offload import Offloads
+from .quantized.selection import (
+    Filter,
+    accept_frozen_states,
+    freeze_layers,
+    nothing_frozen,
+    quantized_layers,
+    select,
+)
+
+
+def quantize_weights(
+    model: Model, scaling: Scaling = "row", *, filter: Filter | None = None
+) -> Model:
+    """Turns `model`'s linear layers into `QuantizedLinear`s in place, and returns it.
+
+    It takes `nn.Linear`, `Linear`, `Float8Linear` and GPT-2's `Conv1D`. It leaves alone the output
+    head, subclasses, layers whose weight other code reads, PEFT's adapters, and weights tied to a
+    module that stays unquantised. An error or an interrupt leaves the model as it was.
+
+    Args:
+        model: Any module. A transformers model's `save_pretrained` then writes an FP8 checkpoint.
+        scaling: `"tensor"`, `"row"`, `"block"` or `"weight_only"`, as in `linear_fp8`.
+        filter: `filter(layer, name)` is true for the layers to take. The head is taken only if it
+            accepts every layer, or nothing but the head.
+
+    Example:
+        >>> model = lt.quantize_weights(nn.Sequential(nn.Linear(32, 8)), "block")
+        >>> model[0].weight.dtype, model[0].scaling
+        (torch.float8_e4m3fn, 'block')
+    """
+    check_model(model)
+    check_choice("scaling", scaling, SCALINGS)
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
+    chosen, left = select(model, filter)
+    if not chosen:
+        warnings.warn(nothing_frozen("quantize_weights", left), stacklevel=2)
+    layers = quantized_layers(chosen, scaling, Offloads(model))
+    with all_or_nothing(model) as undo:
+        freeze_layers(model, layers, undo)
+        accept_frozen_states(left, scaling)
+        if layers:
+            give_methods(model, undo)
+    return model
+
+
+def dequantize_weights(model: Model) -> Model:
+    """Turns `model`'s frozen layers back into unquantised ones in place, and returns it.
+
+    Each gets the class that it had before, and its real weight in its `compute_dtype`, so that an
+    adapter can be merged into it. The weights do not ask for gradients. An error or an interrupt
+    leaves the model as it was.
+
+    Args:
+        model: Any module, also one that PEFT has wrapped.
+
+    Example:
+        >>> layer = lt.dequantize_weights(lt.quantize_weights(nn.Linear(32, 8)))
+        >>> type(layer).__name__, layer.weight.dtype
+        ('Linear', torch.float32)
+    """
+    check_model(model)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLinear)}
+    if not layers:
+        warnings.warn("dequantize_weights changed nothing: no layer is frozen", stacklevel=2)
+        return model
+    offloads = Offloads(model)
+    weights: dict[int, nn.Parameter] = {}
+    ties = {layer: id(layer.weight) for layer in layers.values()}
+    for name, layer in with_progress(layers.items(), "dequantising"):
+        if type(layer) is not QuantizedLinear or type(layer.weight) is not Unscaled:
+            raise TypeError(
+                f"cannot dequantise {name or 'the layer'}, a {type(layer).__name__} with a "
+                f"{type(layer.weight).__name__} weight: do it before sharding or subclassing"
+            )
+        if ties[layer] not in weights:
+            real = thawed(layer, offloads.weight(layer), offloads.stored(layer, "weight_scale"))
+            weights[ties[layer]] = nn.Parameter(real, requires_grad=False)
+    with all_or_nothing(model) as undo:
+        for layer, tie in ties.items():
+            thaw(layer, weights[tie])
+            offloads.put_away(layer, undo)
+        for module in model.modules():
+            # An adapter that was added to a frozen Conv1D took it for an nn.Linear.
+            if "fan_in_fan_out" in vars(module) and was_conv1d(unwrapped(module)):
+                vars(module)["fan_in_fan_out"] = True
+        take_methods(model, undo)
+    return model
