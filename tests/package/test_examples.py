@@ -1,5 +1,6 @@
 """Runs the examples and the demo, in this process to save their start-up time."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
+from tests.support.frozen import tiny_llama
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = ("--width", 64, "--depth", 1, "--context", 16, "--batch", 8)
@@ -70,3 +72,20 @@ def test_demo_names_bad_input(run, monkeypatch, tmp_path, capsys, arguments, mes
     with pytest.raises(SystemExit):
         run("train_gpt.py", *TINY, *arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fine_tuned_fp8_model_loads_in_stock_transformers(run, tmp_path):
+    """On a tiny model with a word for a token. The script fails if the perplexities differ."""
+    for name in ("transformers", "peft", "compressed_tensors"):
+        pytest.importorskip(name)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2, "is": 3}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    tiny_llama().save_pretrained(tmp_path)
+    out = run("finetune_fp8.py", "--model", tmp_path, "--steps", 5)
+    before, saved = re.search(r"perplexity (\S+) before LoRA, (\S+) as saved", out).groups()
+    assert float(saved) < 0.9 * float(before)
