@@ -11,11 +11,12 @@ from ._table import table
 
 
 class GemmRecord(NamedTuple):
-    """One cuBLASLt call, `[m, k] @ [k, n]`, with its sizes before any padding.
+    """One GEMM, `[m, k] @ [k, n]`, with its sizes before any padding.
 
     `op` is `forward`, `grad_input`, `grad_weight`, `grad_hidden`, `matmul_epilogue` or `plan`.
     `route` is a name that `force_route` takes, or `plain` where there is nothing to choose; it
-    ends in `+padded` where operands were padded.
+    ends in `+padded` where operands were padded. `epilogue` is named as for `matmul_epilogue`.
+    `algorithm` describes cuBLASLt's choice, or is `ours` for a kernel of our own.
     """
 
     op: str
@@ -32,12 +33,16 @@ class Explanation(list[GemmRecord]):
     """A list of records that prints as a table."""
 
     def __repr__(self) -> str:
-        return table(GemmRecord._fields, self) if self else "no cuBLASLt GEMM ran"
+        return (
+            table(GemmRecord._fields, self) if self else "no cuBLASLt GEMM ran, and none of our own"
+        )
 
 
-def _parse(line: str) -> GemmRecord:
-    op, m, k, n, dtype, *rest = line.split("\t")
-    return GemmRecord(op, int(m), int(k), int(n), getattr(torch, dtype), *rest)
+def _take_records(keep_recording: bool) -> list[GemmRecord]:
+    return [
+        GemmRecord(op, m, k, n, getattr(torch, dtype), route + "+padded" * padded, *rest)
+        for op, m, k, n, dtype, route, padded, *rest in ops._take_records(keep_recording)
+    ]
 
 
 _lock = fork_safe_lock()
@@ -46,7 +51,7 @@ _open: dict[object, Explanation] = {}
 
 def _hand_out(keep_recording: bool) -> None:
     """Gives what was recorded so far to every `explain` that is running."""
-    records = [_parse(line) for line in ops._take_records(keep_recording)]
+    records = _take_records(keep_recording)
     for explanation in _open.values():
         explanation.extend(records)
 

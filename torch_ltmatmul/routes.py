@@ -19,7 +19,7 @@ _forced: Setting[tuple[str, ...]] = Setting(
 
 @contextmanager
 def force_route(*names: str) -> Iterator[None]:
-    """Takes the named routes wherever they apply and cuBLASLt has a kernel for them.
+    """Takes the named routes wherever they apply and have a kernel.
 
     | step | routes |
     |---|---|
@@ -28,6 +28,7 @@ def force_route(*names: str) -> Iterator[None]:
     | a bias gradient | `bgradb`, `column_sum` |
     | unaligned operands | `padded`, `unpadded` |
     | FP8 operands | `dequantized` |
+    | an FP8 weight against a 16-bit input | `weight_only`, `dequantized` |
 
     Blocks nest. Of two routes for one step, the later wins.
     """

@@ -7,7 +7,7 @@ import torch
 
 import torch_ltmatmul as lt
 from tests.support.blocks import EPILOGUE_GELU_EPS, MLP, UNALIGNED, routes_of, trainable
-from tests.support.oracle import DTYPES, HALF_DTYPES, name_of
+from tests.support.oracle import DTYPES, HALF_DTYPES, SMOOTH, name_of
 
 pytestmark = pytest.mark.gpu
 
@@ -76,8 +76,7 @@ def test_each_bias_gradient_is_made_once(route, activation, bias_route):
 
 @each_epilogue_route
 def test_epilogue_routes_with_recomputation(route, activation):
-    taken = hidden_gradient(checked([route], activation, recompute=True)).route
-    assert taken == route or (activation, taken) == ("relu", "unfused")  # DRELU needs the mask
+    assert hidden_gradient(checked([route], activation, recompute=True)).route == route
 
 
 @each_epilogue_route
@@ -98,7 +97,7 @@ def test_unfused_forward_with_dgelu_backward():
     assert (records[0].route, hidden_gradient(records).route) == ("unfused", "dgelu")
 
 
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", [name for name in SMOOTH if name != "gelu_tanh"])
 def test_no_epilogue_stands_in_for_another_activation(activation):
     records = checked(["fused", "drelu", "dgelu_bgrad"], activation)
     assert hidden_gradient(records).route == "unfused"
@@ -116,7 +115,7 @@ def test_coarse_gelu_epilogues_run_only_when_forced(dtype):
 def test_unaligned_sizes(route, activation, padding):
     records = checked(["fused", route, "bgradb", padding], activation, sizes=UNALIGNED)
     taken, _, padded = hidden_gradient(records).route.partition("+")
-    assert taken in (route, "unfused")
+    assert taken == route
     assert bool(padded) == (padding == "padded" or "gelu" in taken)  # GELU's aux must be aligned
 
 

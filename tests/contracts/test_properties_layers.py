@@ -94,7 +94,7 @@ def layer_cases(draw, ops, device, *, fp8=False, whole_numbers=False):
         layouts=draw(
             layouts([*names, "grad"], expandable=() if whole_numbers else ("input", "grad"))
         ),
-        routes=draw(routes(*["dequantized"] * fp8)),
+        routes=draw(routes(*["dequantized", "weight_only"] * fp8)),
         switches=draw(switches(dtype, *more)),
         whole_numbers=whole_numbers,
     )

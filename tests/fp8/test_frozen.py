@@ -188,6 +188,36 @@ def test_our_kernel_runs_up_to_its_limit(scaling):
 
 
 @pytest.mark.gpu
+@each_decode_scaling
+def test_our_kernel_can_be_forced_past_its_limit(scaling):
+    operands = frozen_linear(203, 272, 75, BF16, "cuda", scaling)
+    with lt.force_route("weight_only"):
+        assert routes_of(operands, scaling) == ["weight_only"]
+        check_decode(operands, scaling, "silu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("k", "dtype", "stored"), [(72, BF16, "row"), (64, FP32, "row"), (256, BF16, "block")]
+)
+def test_our_kernel_is_not_forced_on_operands_that_it_cannot_read(k, dtype, stored):
+    operands = frozen_linear(4, k, 48, dtype, "cuda", stored)
+    with lt.force_route("weight_only"):
+        assert "weight_only" not in routes_of(operands, "weight_only")
+        check_linear(operands, "weight_only")
+
+
+@pytest.mark.gpu
+@each_decode_scaling
+def test_the_later_of_weight_only_and_dequantized_wins(scaling):
+    operands = frozen_linear(4, 272, 75, BF16, "cuda", scaling)
+    with lt.force_route("weight_only", "dequantized"):
+        assert "weight_only" not in routes_of(operands, scaling)
+    with lt.force_route("dequantized", "weight_only"):
+        assert routes_of(operands, scaling) == ["weight_only"]
+
+
+@pytest.mark.gpu
 @needs_hopper
 @each_scaling
 @pytest.mark.parametrize("shape", [(80, 272, 160), (67, 259, 141)], ids=name_of)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -93,3 +94,18 @@ def test_a_folder_includes_only_what_lies_below_it(folder):
         return folder == "ops" or not TORCH_HEADER.match(header)
 
     assert [pair for pair in includes(folder) if not is_allowed(pair[1])] == []
+
+
+@pytest.mark.parametrize(
+    "part",
+    [lambda path: Path(path).parent, lambda path: Path(path).with_suffix("")],
+    ids=["folders", "files"],
+)
+def test_includes_form_no_cycle(part):
+    """A source file and its header count as one."""
+    graph = defaultdict(set)
+    for source, header in includes(""):
+        if (CSRC / header).exists():
+            graph[part(source)] |= {part(f"csrc/{header}")} - {part(source)}
+    assert graph[part("csrc/ops/blocks/autograd.cpp")]
+    TopologicalSorter(graph).prepare()  # raises, and names the cycle

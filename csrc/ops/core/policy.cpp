@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <bit>
 #include <string>
@@ -14,26 +15,29 @@ namespace {
 constexpr std::array<std::string_view, 4> kSwitchNames{"batch_invariant", "autotune",
                                                        "unmeasured_gpu", "poison"};
 
-struct StepRoute {
-  Route Policy::* step;
-  Route route;
+using Forced = Route Policy::*;
+
+struct RouteName {
+  std::string_view name;        // plan files store it
+  std::array<Forced, 3> steps;  // those that forcing the name steers
 };
 
-constexpr std::array<StepRoute, 13> kStepRoutes{{
-    {&Policy::forward, Route::kFused},
-    {&Policy::forward, Route::kUnfused},
-    {&Policy::gelu_gradient, Route::kDgeluBgrad},
-    {&Policy::gelu_gradient, Route::kDgelu},
-    {&Policy::gelu_gradient, Route::kUnfused},
-    {&Policy::relu_gradient, Route::kDreluBgrad},
-    {&Policy::relu_gradient, Route::kDrelu},
-    {&Policy::relu_gradient, Route::kUnfused},
-    {&Policy::bias_gradient, Route::kBgradB},
-    {&Policy::bias_gradient, Route::kColumnSum},
-    {&Policy::padding, Route::kPadded},
-    {&Policy::padding, Route::kUnpadded},
-    {&Policy::fp8, Route::kDequantized},
-}};
+// In the order of the enum.
+constexpr auto kRouteNames = std::to_array<RouteName>({
+    {"plain", {}},
+    {"fused", {&Policy::forward}},
+    {"unfused", {&Policy::forward, &Policy::gelu_gradient, &Policy::relu_gradient}},
+    {"dgelu_bgrad", {&Policy::gelu_gradient}},
+    {"dgelu", {&Policy::gelu_gradient}},
+    {"drelu_bgrad", {&Policy::relu_gradient}},
+    {"drelu", {&Policy::relu_gradient}},
+    {"bgradb", {&Policy::bias_gradient}},
+    {"column_sum", {&Policy::bias_gradient}},
+    {"padded", {&Policy::padding}},
+    {"unpadded", {&Policy::padding}},
+    {"dequantized", {&Policy::fp8}},
+    {"weight_only", {&Policy::fp8}},
+});
 
 std::atomic<int64_t> forced_routes{0};
 std::array<std::atomic<bool>, kSwitchNames.size()> switches{};
@@ -41,15 +45,19 @@ std::array<std::atomic<bool>, kSwitchNames.size()> switches{};
 void force_routes(const std::vector<std::string>& names) {
   Policy policy;
   for (const std::string& name : names) {
-    const Route named = parse_route(name);
-    for (const auto& [step, route] : kStepRoutes) {
-      if (route == named) policy.*step = route;
+    const Route route = parse_route(name);
+    for (const Forced step : kRouteNames[static_cast<size_t>(route)].steps) {
+      if (step != nullptr) policy.*step = route;
     }
   }
   forced_routes = std::bit_cast<int64_t>(policy);
 }
 
-std::vector<std::string> route_names() { return {kRouteNames.begin() + 1, kRouteNames.end()}; }
+std::vector<std::string> route_names() {
+  std::vector<std::string> names;
+  for (size_t i = 1; i < kRouteNames.size(); ++i) names.emplace_back(kRouteNames[i].name);
+  return names;
+}
 
 void set_switch(std::string_view name, bool on) {
   const auto* const found = std::ranges::find(kSwitchNames, name);
@@ -59,8 +67,11 @@ void set_switch(std::string_view name, bool on) {
 
 }  // namespace
 
+std::string_view name_of(Route route) { return kRouteNames.at(static_cast<size_t>(route)).name; }
+
 Route parse_route(std::string_view name) {
-  const auto* const found = std::find(kRouteNames.begin() + 1, kRouteNames.end(), name);
+  const auto* const found =
+      std::ranges::find(kRouteNames.begin() + 1, kRouteNames.end(), name, &RouteName::name);
   TORCH_CHECK_VALUE(found != kRouteNames.end(), "there is no route named '", name, "'");
   return static_cast<Route>(found - kRouteNames.begin());
 }
@@ -76,13 +87,14 @@ Policy current_policy() {
 }
 
 Policy backward_policy(int64_t forward) {
-  const auto kept = std::bit_cast<Policy>(forward);
-  Policy policy = current_policy();
-  policy.batch_invariant |= kept.batch_invariant;
-  for (const auto& [step, route] : kStepRoutes) {
-    if (kept.*step == route) policy.*step = route;
+  using Bytes =
+      std::array<uint8_t, sizeof(Policy)>;  // each is a setting, and 0 where it is not set
+  const auto kept = std::bit_cast<Bytes>(forward);
+  auto settings = std::bit_cast<Bytes>(current_policy());
+  for (size_t i = 0; i < kept.size(); ++i) {
+    if (kept[i] != 0) settings[i] = kept[i];
   }
-  return policy;
+  return std::bit_cast<Policy>(settings);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {

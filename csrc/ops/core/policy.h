@@ -2,7 +2,6 @@
 // another thread.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -22,13 +21,10 @@ enum class Route : uint8_t {
   kPadded,
   kUnpadded,
   kDequantized,
+  kWeightOnly,
 };
 
-inline constexpr std::array<std::string_view, 12> kRouteNames{
-    "plain", "fused",  "unfused",    "dgelu_bgrad", "dgelu",    "drelu_bgrad",
-    "drelu", "bgradb", "column_sum", "padded",      "unpadded", "dequantized"};
-
-inline std::string_view name_of(Route route) { return kRouteNames[static_cast<size_t>(route)]; }
+std::string_view name_of(Route route);
 Route parse_route(std::string_view name);
 
 // The forced route of each step. It fits an op's int argument, and is 0 by default.

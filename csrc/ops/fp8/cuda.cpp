@@ -1,30 +1,20 @@
-// The FP8 steps that are kernels of our own.
-#include "ops/fp8/fp8_casts.h"
-
+// The CUDA kernels of the FP8 ops.
 #include <torch/library.h>
 
 #include <span>
 
-#include "kernels/gemm/decode.h"
 #include "lt/error.h"
 #include "ops/core/dispatch.h"
 #include "ops/fp8/cast.h"
+#include "ops/fp8/network.h"
 #include "ops/fp8/steps.h"
-#include "ops/gemm/records.h"
+#include "ops/gemm/decode.h"
+#include "ops/linear/forward_cuda.h"
+#include "ops/routes/choice.h"
+#include "ops/routes/rules.h"
 
 namespace ltmatmul::ops {
 namespace {
-
-// Above this, dequantising the weight for cuBLASLt costs less than reading it again and again.
-constexpr int64_t kMostRowsForWeightOnly = 64;
-
-kernels::Scales scales_of(const Tensor& scale, Grain grain) {
-  kernels::Scales scales{const_cast<float*>(scale.const_data_ptr<float>())};
-  if (grain >= Grain::kRow) scales.row_stride = scale.stride(0);
-  if (grain >= Grain::k1x128) scales.block_stride = scale.stride(1);
-  if (grain == Grain::k128x128) scales.row_shift = 7;
-  return scales;
-}
 
 kernels::Fp8Target target_of(const Quantized& matrix, Grain grain, bool dynamic) {
   if (grain == Grain::kNone) return {};
@@ -83,48 +73,69 @@ Tensor cuda_dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype
   return dequantized(Context(data.device()), matrix_of(data, Order::kRowMajor), scale, dtype).owner;
 }
 
+TensorPair cuda_gemm(const Fp8Gemm& args) {
+  constexpr std::array kOps{"forward", "grad_input", "grad_weight"};
+  const Context context(args.a.data.device(), backward_policy(args.policy));
+  const Quantized a = without_padding(args.a);
+  const Quantized b = without_padding(args.b);
+  Gemm layer{.a = matrix_of(args.a.data),
+             .b = matrix_of(args.b.data).t(),
+             .tokens = args.role == Role::kGradWeight ? Tokens::kInner : Tokens::kRows,
+             .a_scale = {a.scale, grain_of(a)},
+             .b_scale = {b.scale, grain_of(b)},
+             .fast_accum = args.fast_accum};
+  return run_layer(
+      context, layer,
+      {at::DimVector(C10_AS_INTARRAYREF_SLOW(args.sizes)), args.dtype, args.bias, args.residual,
+       args.activation, args.keep_pre ? Keep::kPreActivation : Keep::kNothing,
+       kOps.at(static_cast<size_t>(args.role))});
+}
+
+struct WeightOnlyStep {
+  const Context& context;
+  const Tensor& input;
+  const Quantized& weight;
+  const MaybeTensor& bias;
+};
+
+// The kernel's form follows the number of tokens, so it promises no batch invariance.
+bool decodes(const Policy& policy, const Tensor& input, const Quantized& weight) {
+  return !policy.batch_invariant && can_decode(input, weight);
+}
+
+bool supports_decode(const WeightOnlyStep& step, Route /*route*/) {
+  return decodes(step.context.policy(), step.input, step.weight);
+}
+
+std::optional<Results> decode(const WeightOnlyStep& step, Route /*route*/, bool /*timed*/) {
+  return Results{run_decode(step.context, step.input, step.weight, or_undefined(step.bias))};
+}
+
+std::optional<Results> dequantize_first(const WeightOnlyStep& step, Route /*route*/,
+                                        bool /*timed*/) {
+  const Matrix weight = dequantized(step.context, matrix_of(step.weight.data, Order::kRowMajor),
+                                    step.weight.scale, step.input.scalar_type());
+  return Results{call::linear(step.input, weight.owner, step.bias)};
+}
+
+constexpr auto kWeightOnlyRoutes = std::to_array<RouteRow<WeightOnlyStep>>({
+    {Route::kDequantized, always, dequantize_first},
+    {Route::kWeightOnly, supports_decode, decode},
+});
+
 Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor& scale,
                         const MaybeTensor& bias) {
-  if (!can_decode(input, {weight, scale}, kMostRowsForWeightOnly)) {
-    return call::linear(input, cuda_dequantize(weight, scale, input.scalar_type()), bias);
-  }
   const Context context(input.device());
-  const Matrix given = matrix_of(input, Order::kRowMajor);
-  const Matrix rows = resized(context, given, given.rows, given.columns);
-  const Matrix vector = matrix_of(or_undefined(bias), Order::kRowMajor);
-  at::DimVector sizes(input.sizes());
-  sizes.back() = weight.size(0);
-  const Matrix out = matrix_of(context.empty(sizes, input.scalar_type()));
-  lt::require(
-      kernels::decode({.extent = out.extent(),
-                       .k = rows.columns,
-                       .input = rows.as_rows(),
-                       .weight = {const_cast<void*>(weight.const_data_ptr()), weight.stride(0)},
-                       .scales = scales_of(scale, grain_of({weight, scale})),
-                       .bias = vector.data(),
-                       .out = out.as_rows()},
-                      context.queue()),
-      "the weight-only kernel");
-  record({"forward", rows.rows, rows.columns, out.columns, weight.scalar_type(), "weight_only",
-          vector ? lt::Epilogue::kBias : lt::Epilogue::kNone});
-  return out.owner;
+  const Route preferred = weight_only_route(rows_of(input).expect_int());
+  return std::move(run_step(kWeightOnlyRoutes, {context, input, {weight, scale}, bias},
+                            {preferred, context.policy().fp8})[0]);
 }
 
 }  // namespace
 
-Matrix dequantized(const Context& context, const Matrix& data, const Tensor& scale,
-                   ScalarType dtype) {
-  Matrix out = matrix_of(context.empty({data.rows, data.columns}, dtype));
-  lt::require(kernels::dequantize(
-                  {out.extent(), data.as_rows(), data.dtype() == at::kFloat8_e5m2,
-                   scales_of(scale, grain_of(scale, data.rows, data.columns)), out.as_rows()},
-                  context.queue()),
-              "the dequantisation kernel");
-  return out;
-}
-
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("_cast_fp8", cast_op<cuda_cast>);
+  m.impl("_gemm_fp8", gemm_fp8_op<cuda_gemm>);
   m.impl("_dequantize_rows", cuda_dequantize);
   m.impl("_weight_only_linear", cuda_weight_only);
 }

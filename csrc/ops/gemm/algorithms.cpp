@@ -15,6 +15,16 @@ ScalarType precision_of(const lt::Problem& problem, const Gemm& gemm) {
   return has_half_mantissa ? at::kHalf : gemm.a.dtype();
 }
 
+void tune_cached_plan(const Context& context, const lt::Problem& problem, const Gemm& gemm) {
+  constexpr size_t kCandidates = 8;
+  lt::PlanCache& cache = lt::plan_cache();
+  if (cache.is_tuned(problem)) return;
+  const std::vector<lt::Algorithm> algorithms = cache.selector().candidates(problem, kCandidates);
+  if (const auto verdict = time_algorithms(context, problem, gemm, algorithms)) {
+    cache.add_tuned({{problem, algorithms[verdict->winner].config}});
+  }
+}
+
 }  // namespace
 
 std::optional<lt::Verdict> time_algorithms(const Context& context, const lt::Problem& problem,
@@ -32,14 +42,12 @@ std::optional<lt::Verdict> time_algorithms(const Context& context, const lt::Pro
                          algorithms.size(), precision_of(problem, gemm), run});
 }
 
-void tune_cached_plan(const Context& context, const lt::Problem& problem, const Gemm& gemm) {
-  constexpr size_t kCandidates = 8;
-  lt::PlanCache& cache = lt::plan_cache();
-  if (cache.is_tuned(problem)) return;
-  const std::vector<lt::Algorithm> algorithms = cache.selector().candidates(problem, kCandidates);
-  if (const auto verdict = time_algorithms(context, problem, gemm, algorithms)) {
-    cache.add_tuned({{problem, algorithms[verdict->winner].config}});
-  }
+bool run_gemm(const Context& context, const Gemm& gemm, const Label& label) {
+  const lt::Problem problem = problem_of(context, gemm);
+  if (is_tuning(context)) tune_cached_plan(context, problem, gemm);
+  const auto plan = lt::plan_cache().find(problem, context.queue().stream);
+  if (plan != nullptr) launch(context, *plan, gemm, label);
+  return plan != nullptr;
 }
 
 }  // namespace ltmatmul::ops

@@ -1,10 +1,10 @@
-// Times the algorithms of one GEMM.
+// Which of cuBLASLt's algorithms runs a GEMM: the plan cache's, or the winner of a contest.
 #pragma once
 
 #include <vector>
 
 #include "lt/tuner.h"
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/cublaslt.h"
 
 namespace ltmatmul::ops {
 
@@ -13,7 +13,7 @@ std::optional<lt::Verdict> time_algorithms(const Context& context, const lt::Pro
                                            const Gemm& gemm,
                                            const std::vector<lt::Algorithm>& algorithms);
 
-// Gives the plan cache a tuned choice for the problem, unless it has one.
-void tune_cached_plan(const Context& context, const lt::Problem& problem, const Gemm& gemm);
+// Runs the GEMM as it is, through the plan cache. False if cuBLASLt has no algorithm for it.
+bool run_gemm(const Context& context, const Gemm& gemm, const Label& label);
 
 }  // namespace ltmatmul::ops

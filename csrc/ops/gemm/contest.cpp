@@ -3,7 +3,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/library.h>
 
 #include <algorithm>
 #include <limits>
@@ -21,11 +20,6 @@ thread_local int depth = 0;
 std::mutex progress_mutex;
 int64_t finished = 0;
 std::string current;
-
-std::tuple<int64_t, std::string> tuning_progress() {
-  const std::lock_guard lock(progress_mutex);
-  return {finished, current};
-}
 
 void report(int64_t newly_finished, const std::string& label) {
   const std::lock_guard lock(progress_mutex);
@@ -62,7 +56,7 @@ bool agrees(const Results& results, const Results& expected, ScalarType precisio
   bool close = true;
   for (size_t i = 0; i < results.size(); ++i) {
     if (!is_compared(results[i]) || !expected[i].defined()) continue;
-    const bool coarse = is_fp8(results[i].scalar_type());  // one step of it is up to a quarter
+    const bool coarse = is_fp8(results[i].scalar_type());  // its last place is up to a quarter
     const auto widened = [&](const Tensor& tensor) {
       return coarse ? tensor.to(at::kFloat) : tensor;
     };
@@ -125,8 +119,9 @@ bool is_tuning(const Context& context) {
 
 bool is_in_contest() { return depth > 0; }
 
-TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
-  m.def("_tuning_progress() -> (int, str)", tuning_progress);
+std::tuple<int64_t, std::string> tuning_progress() {
+  const std::lock_guard lock(progress_mutex);
+  return {finished, current};
 }
 
 }  // namespace ltmatmul::ops

@@ -31,4 +31,7 @@ bool is_tuning(const Context& context);
 
 bool is_in_contest();
 
+// How many contests have ended, and the label of the last to start or end.
+std::tuple<int64_t, std::string> tuning_progress();
+
 }  // namespace ltmatmul::ops

@@ -1,4 +1,4 @@
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/cublaslt.h"
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDADataType.h>
@@ -6,9 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "lt/plan_cache.h"
-#include "ops/gemm/algorithms.h"
-#include "ops/gemm/contest.h"
+#include "ops/core/activations.h"
 #include "ops/gemm/records.h"
 
 namespace ltmatmul::ops {
@@ -16,8 +14,8 @@ namespace {
 
 lt::Operand operand_of(const Matrix& matrix) {
   if (!matrix) return {};
-  const uintptr_t batch_step = matrix.batch_stride * matrix.owner.itemsize();
-  const int64_t alignment = lt::alignment_class(matrix.address() | (batch_step % 16));
+  const uintptr_t batch_bytes = matrix.batch_stride * matrix.owner.itemsize();
+  const int64_t alignment = lt::alignment_class(matrix.address() | (batch_bytes % 16));
   if (matrix.dtype() == at::kByte) {  // a ReLU mask, whose strides the library counts in bits
     return {CUDA_R_8U, 8 * matrix.ld, 8 * matrix.batch_stride, alignment};
   }
@@ -83,7 +81,38 @@ class HostScalar {
   alignas(16) std::array<std::byte, 16> bytes_{};
 };
 
+void record_launch(const lt::Plan& plan, const Gemm& gemm, const Label& label) {
+  const bool padded = label.unpadded != nullptr;
+  const Gemm& asked = padded ? *label.unpadded : gemm;
+  // The bias gradient's route is named for the library's B, which is the caller's a.
+  const lt::Epilogue epilogue =
+      label.route == Route::kBgradB ? plan.problem().epilogue : gemm.epilogue;
+  record({label.op, asked.m(), asked.k(), asked.n(), gemm.a.dtype(), label.route, padded,
+          lt::info(epilogue).name, lt::to_string(plan.algorithm().config)});
+}
+
 }  // namespace
+
+std::optional<lt::Epilogue> epilogue_for(const Tail& tail) {
+  const std::optional<lt::Function> function = function_of(tail.activation);
+  // The library adds c before the activation, and a residual belongs after it.
+  if (!function || tail.gate || (tail.residual && tail.activation != Activation::kNone)) return {};
+  // One vector serves as the bias or as the sums.
+  if (tail.bias && tail.sums != Sums::kNone) return {};
+  lt::Vector vector = tail.bias ? lt::Vector::kBias : lt::Vector::kUnused;
+  if (tail.sums == Sums::kOfOutputColumns) vector = lt::Vector::kSumOfOutput;
+  if (tail.sums == Sums::kOfRowsOfA) vector = lt::Vector::kSumOfA;
+  lt::Aux aux = tail.keep == Keep::kNothing ? lt::Aux::kUnused : lt::Aux::kWritten;
+  if (tail.derivative) aux = lt::Aux::kRead;
+
+  for (const lt::EpilogueInfo& row : lt::kEpilogues) {
+    if (row.function == *function && row.aux == aux && row.vector == vector &&
+        row.has_mask() == (tail.keep == Keep::kMask)) {
+      return row.epilogue;
+    }
+  }
+  return {};
+}
 
 bool uses_tf32(ScalarType dtype) {
   return c10::toRealValueType(dtype) == at::kFloat && !at::NoTF32Guard::should_disable_tf32() &&
@@ -163,15 +192,7 @@ void launch(const Context& context, const lt::Plan& plan, const Gemm& gemm, cons
                .d_out_scale = address_of(gemm.out_block_scale.values),
                .amax = address_of(gemm.amax)},
               context.queue().stream);
-  record(plan, gemm, label);
-}
-
-bool run_gemm(const Context& context, const Gemm& gemm, const Label& label) {
-  const lt::Problem problem = problem_of(context, gemm);
-  if (is_tuning(context)) tune_cached_plan(context, problem, gemm);
-  const auto plan = lt::plan_cache().find(problem, context.queue().stream);
-  if (plan != nullptr) launch(context, *plan, gemm, label);
-  return plan != nullptr;
+  if (is_recording()) record_launch(plan, gemm, label);
 }
 
 }  // namespace ltmatmul::ops

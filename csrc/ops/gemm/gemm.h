@@ -1,11 +1,11 @@
-// The one way to cuBLASLt. Every GEMM of every op is described here in row-major terms, and the
-// swap to the library's column-major ones happens in this file and nowhere else.
+// One GEMM and what follows it, in row-major terms. A back end, such as cublaslt.h or decode.h,
+// says which GEMMs it serves and runs them; a step's table of routes chooses among back ends.
 #pragma once
 
 #include <c10/util/complex.h>
 
 #include "common/fp8_types.h"
-#include "lt/plan.h"
+#include "lt/epilogue.h"
 #include "ops/gemm/matrix.h"
 
 namespace ltmatmul::ops {
@@ -18,10 +18,26 @@ struct Scale {
   Grain grain = Grain::kNone;
 };
 
+// What backward needs of a layer beside its output.
+enum class Keep : uint8_t { kNothing, kPreActivation, kMask };
+
+enum class Sums : uint8_t { kNone, kOfOutputColumns, kOfRowsOfA };
+
+// The work that a step wants done after a @ b, in this order.
+struct Tail {
+  bool bias = false;
+  Keep keep = Keep::kNothing;  // written, or read for a derivative
+  Activation activation = Activation::kNone;
+  bool derivative = false;  // multiplies by the activation's slope, and does not apply it
+  bool gate = false;        // the activation multiplies a second layer's output
+  bool residual = false;
+  Sums sums = Sums::kNone;
+};
+
 // out = epilogue(alpha * a @ b + beta * c + bias). All but a and b are row-major.
 struct Gemm {
   Matrix a, b, out;
-  lt::Epilogue epilogue = lt::Epilogue::kNone;
+  lt::Epilogue epilogue = lt::Epilogue::kNone;  // cuBLASLt's; see epilogue_for
   Matrix vector;  // one row: the bias, or the sums that the epilogue writes
   Matrix aux;
   Matrix c;
@@ -48,18 +64,5 @@ struct Label {
   Route route = Route::kPlain;
   const Gemm* unpadded = nullptr;  // the GEMM that a padded one stands for
 };
-
-// Whether PyTorch's switches let a GEMM of this dtype use tensor cores at less than full precision.
-bool uses_tf32(ScalarType dtype);
-
-// The compute type and reductions follow PyTorch's switches.
-lt::Problem problem_of(const Context& context, const Gemm& gemm);
-
-// Without a workspace, one is taken from the caching allocator.
-void launch(const Context& context, const lt::Plan& plan, const Gemm& gemm, const Label& label,
-            void* workspace = nullptr);
-
-// Runs the GEMM as it is, through the plan cache. False if cuBLASLt has no algorithm for it.
-bool run_gemm(const Context& context, const Gemm& gemm, const Label& label);
 
 }  // namespace ltmatmul::ops

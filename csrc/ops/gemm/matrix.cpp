@@ -17,7 +17,7 @@ struct Run {
   int64_t stride = 0;
 };
 
-// Several dimensions as one, if a single stride steps through them.
+// Several dimensions as one, if a single stride walks through them.
 std::optional<Run> merge(at::IntArrayRef sizes, at::IntArrayRef strides) {
   Run run;
   bool even = true;
@@ -53,8 +53,8 @@ Run dimension(const Tensor& tensor, int64_t index) {
 }
 
 bool starts_aligned(const Matrix& matrix) {
-  const auto steps = static_cast<uintptr_t>(matrix.ld | matrix.batch_stride);
-  return (reinterpret_cast<uintptr_t>(matrix.data()) | steps * matrix.owner.itemsize()) % 16 == 0;
+  const auto strides = static_cast<uintptr_t>(matrix.ld | matrix.batch_stride);
+  return (reinterpret_cast<uintptr_t>(matrix.data()) | strides * matrix.owner.itemsize()) % 16 == 0;
 }
 
 }  // namespace
@@ -78,8 +78,8 @@ Matrix Matrix::t() const {
 
 int64_t Matrix::alignment() const {
   if (!owner.defined()) return 16;
-  const auto steps = static_cast<uintptr_t>(ld | batch_stride | line_length());
-  return int64_t{1} << std::countr_zero(address() | steps * owner.itemsize() | 16U);
+  const auto strides = static_cast<uintptr_t>(ld | batch_stride | line_length());
+  return int64_t{1} << std::countr_zero(address() | strides * owner.itemsize() | 16U);
 }
 
 kernels::Extent Matrix::extent() const {
@@ -186,6 +186,25 @@ Matrix resized(const Context& context, const Matrix& matrix, int64_t rows, int64
   wider.columns = columns;
   wider.zeros = wider.spare_lines = 0;
   return wider;
+}
+
+kernels::Scales scales_of(const Tensor& scale, Grain grain) {
+  kernels::Scales scales{const_cast<float*>(scale.const_data_ptr<float>())};
+  if (grain >= Grain::kRow) scales.row_stride = scale.stride(0);
+  if (grain >= Grain::k1x128) scales.block_stride = scale.stride(1);
+  if (grain == Grain::k128x128) scales.row_shift = 7;
+  return scales;
+}
+
+Matrix dequantized(const Context& context, const Matrix& data, const Tensor& scale,
+                   ScalarType dtype) {
+  Matrix out = matrix_of(context.empty({data.rows, data.columns}, dtype));
+  lt::require(kernels::dequantize(
+                  {out.extent(), data.as_rows(), data.dtype() == at::kFloat8_e5m2,
+                   scales_of(scale, grain_of(scale, data.rows, data.columns)), out.as_rows()},
+                  context.queue()),
+              "the dequantisation kernel");
+  return out;
 }
 
 }  // namespace ltmatmul::ops

@@ -2,7 +2,8 @@
 // view, a Matrix is made and transposed without going through the dispatcher.
 #pragma once
 
-#include "kernels/pointwise/pointwise.h"
+#include "kernels/fp8/fp8_kernels.h"
+#include "ops/core/scales.h"
 #include "ops/gemm/context.h"
 
 namespace ltmatmul::ops {
@@ -60,5 +61,11 @@ bool needs_copy(const Matrix& matrix, int64_t rows, int64_t columns);
 
 // The matrix with an aligned start and other sizes, filled up with zeros.
 Matrix resized(const Context& context, const Matrix& matrix, int64_t rows, int64_t columns);
+
+kernels::Scales scales_of(const Tensor& scale, Grain grain);
+
+// A row-major FP8 matrix times its scale, contiguous.
+Matrix dequantized(const Context& context, const Matrix& data, const Tensor& scale,
+                   ScalarType dtype);
 
 }  // namespace ltmatmul::ops

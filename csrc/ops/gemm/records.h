@@ -1,7 +1,10 @@
 // The list of launched GEMMs that `explain` shows.
 #pragma once
 
-#include "ops/gemm/gemm.h"
+#include <vector>
+
+#include "ops/core/policy.h"
+#include "ops/core/types.h"
 
 namespace ltmatmul::ops {
 
@@ -9,13 +12,16 @@ struct Record {
   const char* op = "";
   int64_t m = 0, k = 0, n = 0;
   ScalarType dtype = at::kFloat;
-  std::string route;
-  lt::Epilogue epilogue = lt::Epilogue::kNone;
+  Route route = Route::kPlain;
+  bool padded = false;
+  std::string_view epilogue;
   std::string algorithm = "ours";
 };
 
-// Both do nothing unless an `explain` is running.
-void record(const Record& entry);
-void record(const lt::Plan& plan, const Gemm& gemm, const Label& label);
+// Whether an `explain` is running. A contest's launches do not count.
+bool is_recording();
+
+void record(Record entry);
+std::vector<Record> take_records(bool keep_recording);
 
 }  // namespace ltmatmul::ops

@@ -1,9 +1,11 @@
-// A layer's backward in three steps: the gradient of the pre-activation, then of weight and bias,
-// then of the input. The bias gradient is made by the first step that can do it in passing.
+// A layer's backward in three parts: the gradient of the pre-activation, then of weight and bias,
+// then of the input. The bias gradient is made by the first part that can do it in passing.
 #include <torch/library.h>
 
 #include "lt/error.h"
 #include "ops/core/activations.h"
+#include "ops/routes/choice.h"
+#include "ops/routes/multiply.h"
 #include "ops/routes/padding.h"
 #include "ops/routes/rules.h"
 
@@ -55,42 +57,74 @@ Matrix empty_matrix(const Context& context, int64_t rows, int64_t columns, Scala
 }
 
 // The pre-activation's gradient from that of the next layer's output, and perhaps the bias's.
-// `kernel_sums` is `sums_dtype`, unless our kernels are to leave the bias to BGRADB.
+struct HiddenGradientStep {
+  const Context& context;
+  const Gemm& gemm;
+  const Derivative& derivative;
+  SumsDtype sums;
+  SumsDtype kernel_sums;  // the same, unless our kernels are to leave the bias to BGRADB
+
+  [[nodiscard]] Tail tail(Route route) const {
+    const bool summing = route == Route::kDgeluBgrad || route == Route::kDreluBgrad;
+    return {.keep = derivative.saved.dtype() == at::kByte ? Keep::kMask : Keep::kPreActivation,
+            .activation = derivative.activation,
+            .derivative = true,
+            .sums = summing ? Sums::kOfOutputColumns : Sums::kNone};
+  }
+};
+
+std::optional<Results> derive_in_kernel(const HiddenGradientStep& step, Route route,
+                                        bool /*timed*/) {
+  const Matrix& out = step.gemm.out;
+  multiply(step.context, step.gemm, {"grad_hidden", route});
+  return Results{out.owner,
+                 derive_and_sum(step.context, out, step.derivative, out, step.kernel_sums)};
+}
+
+template <Activation kActivation>
+bool has_epilogue(const HiddenGradientStep& step, Route route) {
+  const Policy& policy = step.context.policy();
+  const bool forced =
+      policy.gelu_gradient == Route::kDgelu || policy.gelu_gradient == Route::kDgeluBgrad;
+  return step.derivative.activation == kActivation && !policy.batch_invariant &&
+         epilogue_for(step.tail(route)) &&
+         (forced || is_accurate_when_fused(kActivation, step.gemm.a.dtype()));
+}
+
+std::optional<Results> derive_in_epilogue(const HiddenGradientStep& step, Route route, bool timed) {
+  const Context& context = step.context;
+  const Tail tail = step.tail(route);
+  const std::optional<lt::Epilogue> epilogue = epilogue_for(tail);
+  if (!epilogue) return std::nullopt;
+  Gemm gemm = step.gemm;
+  gemm.epilogue = *epilogue;
+  gemm.aux = step.derivative.saved;
+  if (tail.sums != Sums::kNone) gemm.vector = matrix_of(context.empty({gemm.n()}, gemm.a.dtype()));
+  if (!try_multiply(context, gemm, {"grad_hidden", route})) return std::nullopt;
+  if (gemm.vector && step.sums) return Results{gemm.out.owner, gemm.vector.owner.to(*step.sums)};
+  return Results{gemm.out.owner,
+                 timed ? column_sums(context, gemm.out, step.kernel_sums) : Tensor()};
+}
+
+constexpr auto kHiddenGradientRoutes = std::to_array<RouteRow<HiddenGradientStep>>({
+    {Route::kUnfused, always, derive_in_kernel},
+    {Route::kDgelu, has_epilogue<Activation::kGeluTanh>, derive_in_epilogue},
+    {Route::kDgeluBgrad, has_epilogue<Activation::kGeluTanh>, derive_in_epilogue},
+    {Route::kDrelu, has_epilogue<Activation::kRelu>, derive_in_epilogue},
+    {Route::kDreluBgrad, has_epilogue<Activation::kRelu>, derive_in_epilogue},
+});
+
 Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix& next_weight,
-                        const Derivative& derivative, SumsDtype sums_dtype, SumsDtype kernel_sums) {
-  const Activation activation = derivative.activation;
-  const bool relu = activation == Activation::kRelu;
-  const Gemm plain{grad, next_weight,
-                   empty_matrix(context, grad.rows, next_weight.columns, grad.dtype())};
-
-  const auto run = [&](Route route, bool timed) -> std::optional<Results> {
-    const Label label{"grad_hidden", route};
-    if (route == Route::kUnfused) {
-      multiply(context, plain, label);
-      return Results{plain.out.owner,
-                     derive_and_sum(context, plain.out, derivative, plain.out, kernel_sums)};
-    }
-    const bool sums = route == Route::kDgeluBgrad || route == Route::kDreluBgrad;
-    Gemm fused = plain;
-    fused.epilogue =
-        lt::epilogue_of(relu ? lt::Function::kRelu : lt::Function::kGeluTanh, lt::Aux::kRead,
-                        sums ? lt::Vector::kSumOfOutput : lt::Vector::kUnused);
-    fused.aux = derivative.saved;
-    if (sums) fused.vector = matrix_of(context.empty({plain.n()}, grad.dtype()));
-    if (!try_multiply(context, fused, label)) return std::nullopt;
-    if (sums && sums_dtype) return Results{plain.out.owner, fused.vector.owner.to(*sums_dtype)};
-    return Results{plain.out.owner,
-                   timed ? column_sums(context, plain.out, kernel_sums) : Tensor()};
-  };
-
-  const bool fusable =
-      relu ? derivative.saved.dtype() == at::kByte : activation == Activation::kGeluTanh;
-  const Step step = step_of(context, StepKind::kHiddenGradient, {plain.m(), plain.k(), plain.n()},
-                            grad.dtype(), activation, {kernel_sums.has_value()});
-  const Routes routes =
-      hidden_gradient_routes(context, plain, activation, fusable, runs_aligned(context, plain));
-  const Route forced = relu ? context.policy().relu_gradient : context.policy().gelu_gradient;
-  return run_step(context, step, routes, forced, run).value_or(Results());
+                        const Derivative& derivative, SumsDtype sums, SumsDtype kernel_sums) {
+  const Gemm gemm{grad, next_weight,
+                  empty_matrix(context, grad.rows, next_weight.columns, grad.dtype())};
+  const Policy& policy = context.policy();
+  return run_step(
+      kHiddenGradientRoutes, {context, gemm, derivative, sums, kernel_sums},
+      {hidden_gradient_route(context, gemm, runs_aligned(context, gemm)),
+       derivative.activation == Activation::kRelu ? policy.relu_gradient : policy.gelu_gradient,
+       key_of(context, StepKind::kHiddenGradient, {gemm.m(), gemm.k(), gemm.n()}, grad.dtype(),
+              derivative.activation, {kernel_sums.has_value()})});
 }
 
 // grad.T @ input, or its transpose.
@@ -105,29 +139,46 @@ Gemm weight_gemm(const Context& context, const Matrix& grad, const Matrix& input
   return gemm;
 }
 
+// The weight gradient's GEMM, with the bias gradient.
+struct BiasGradientStep {
+  const Context& context;
+  const Gemm& gemm;
+  const Matrix& grad;
+  bool transposed;
+};
+
+std::optional<Results> sum_in_kernel(const BiasGradientStep& step, Route route, bool /*timed*/) {
+  Tensor sums = column_sums(step.context, step.grad, step.gemm.out.dtype());
+  multiply(step.context, step.gemm, {"grad_weight", route});
+  return Results{step.gemm.out.owner, std::move(sums)};
+}
+
+// For a transposed weight, a is the input.
+bool has_grad_for_a(const BiasGradientStep& step, Route /*route*/) { return !step.transposed; }
+
+std::optional<Results> sum_in_epilogue(const BiasGradientStep& step, Route route, bool /*timed*/) {
+  const std::optional<lt::Epilogue> epilogue = epilogue_for({.sums = Sums::kOfRowsOfA});
+  if (!epilogue) return std::nullopt;
+  Gemm gemm = step.gemm;
+  gemm.epilogue = *epilogue;
+  gemm.vector = matrix_of(step.context.empty({step.grad.columns}, gemm.out.dtype()));
+  if (!try_multiply(step.context, gemm, {"grad_weight", route})) return std::nullopt;
+  return Results{gemm.out.owner, gemm.vector.owner};
+}
+
+constexpr auto kBiasGradientRoutes = std::to_array<RouteRow<BiasGradientStep>>({
+    {Route::kColumnSum, always, sum_in_kernel},
+    {Route::kBgradB, has_grad_for_a, sum_in_epilogue},
+});
+
 // Runs the weight gradient's GEMM, and returns the bias gradient.
 Tensor weight_and_bias_gradient(const Context& context, const Gemm& gemm, const Matrix& grad,
                                 bool transposed) {
-  const ScalarType dtype = gemm.out.dtype();
-  const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
-    const Label label{"grad_weight", route};
-    if (route == Route::kColumnSum) {
-      Tensor sums = column_sums(context, grad, dtype);
-      multiply(context, gemm, label);
-      return Results{gemm.out.owner, std::move(sums)};
-    }
-    Gemm summing = gemm;
-    summing.epilogue = lt::Epilogue::kBgradA;  // the caller's a is the library's B
-    summing.vector = matrix_of(context.empty({grad.columns}, dtype));
-    if (!try_multiply(context, summing, label)) return std::nullopt;
-    return Results{gemm.out.owner, summing.vector.owner};
-  };
-  const Step step = step_of(context, StepKind::kBiasGradient, {gemm.k(), gemm.n(), gemm.m()},
-                            grad.dtype(), Activation::kNone, {dtype != grad.dtype()});
-  const Routes routes = bias_gradient_routes(context, gemm, transposed,
-                                             grad.alignment() == 16 && gemm.b.alignment() == 16);
-  return run_step(context, step, routes, context.policy().bias_gradient, run)
-      .value_or(Results())[1];
+  const bool aligned = grad.alignment() == 16 && gemm.b.alignment() == 16;
+  return run_step(kBiasGradientRoutes, {context, gemm, grad, transposed},
+                  {bias_gradient_route(context, gemm, aligned), context.policy().bias_gradient,
+                   key_of(context, StepKind::kBiasGradient, {gemm.k(), gemm.n(), gemm.m()},
+                          grad.dtype(), Activation::kNone, {gemm.out.dtype() != grad.dtype()})})[1];
 }
 
 TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input,

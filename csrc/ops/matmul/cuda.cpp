@@ -4,7 +4,7 @@
 
 #include "ops/core/scales.h"
 #include "ops/matmul/matmul.h"
-#include "ops/routes/padding.h"
+#include "ops/routes/multiply.h"
 
 namespace ltmatmul::ops {
 namespace {

@@ -1,7 +1,7 @@
 // From an explicit plan's layouts to the GEMM that they describe. Nothing here needs a GPU.
 #pragma once
 
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/cublaslt.h"
 #include "ops/plan/operands.h"
 
 namespace ltmatmul::ops {

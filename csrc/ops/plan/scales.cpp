@@ -37,9 +37,11 @@ Scale described(const PlanLayouts& layouts, PlanOperand operand, int64_t rows, i
       return {scale, grain};
     expected += c10::str(name_of(dtype), " ", at::IntArrayRef(sizes), ", ");
   }
-  TORCH_CHECK(false, kPlanOperandNames[operand], " must come from pack_scales: one of ", expected,
-              "contiguous and perhaps with one batch dimension, but got ",
-              name_of(scale.scalar_type()), " ", scale.sizes(), " with strides ", scale.strides());
+  C10_THROW_ERROR(
+      Error, c10::str(kPlanOperandNames[operand], " must come from pack_scales: one of ", expected,
+                      "contiguous and perhaps with one batch dimension, but got ",
+                      name_of(scale.scalar_type()), " ", scale.sizes(), " with strides ",
+                      scale.strides()));
 }
 
 void check_single(const PlanLayouts& layouts, PlanOperand operand, bool applies, const char* what) {

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "lt/buckets.h"
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/cublaslt.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -14,31 +14,31 @@ std::mutex mutex;
 TunedRoutes tuned;
 std::atomic<bool> any_tuned{false};  // spares untuned programs the lock
 
-std::optional<Route> find_tuned(const Step& step) {
+std::optional<Route> find_tuned(const StepKey& key) {
   if (!any_tuned.load(std::memory_order_relaxed)) return std::nullopt;
   const std::lock_guard lock(mutex);
-  const auto found = tuned.find(step);
+  const auto found = tuned.find(key);
   return found == tuned.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::optional<Route> tune(const Context& context, const Step& step, const Routes& routes,
+std::optional<Route> tune(const Context& context, const StepKey& key, const Routes& routes,
                           RouteRunner run) {
-  const auto dtype = static_cast<ScalarType>(step.dtype);
-  const auto verdict = judge(context, {c10::str(step.m, "x", step.k, "x", step.n, " routes"),
+  const auto dtype = static_cast<ScalarType>(key.dtype);
+  const auto verdict = judge(context, {c10::str(key.m, "x", key.k, "x", key.n, " routes"),
                                        routes.size(), uses_tf32(dtype) ? at::kHalf : dtype,
                                        [&](size_t i) { return run(routes[i], /*timed=*/true); }});
   if (!verdict) return std::nullopt;
-  add_tuned_routes({{step, routes[verdict->winner]}});
+  add_tuned_routes({{key, routes[verdict->winner]}});
   return routes[verdict->winner];
 }
 
-std::optional<Route> tuned_route(const Context& context, Step step, const Routes& routes,
+std::optional<Route> tuned_route(const Context& context, StepKey key, const Routes& routes,
                                  RouteRunner run) {
-  if (routes.size() == 1 || context.policy().batch_invariant) return std::nullopt;
-  if (const auto route = find_tuned(step)) return route;
-  if (is_tuning(context)) return tune(context, step, routes, run);
-  step.m = lt::bucket_edge(step.m);
-  return find_tuned(step);
+  if (routes.size() <= 1 || context.policy().batch_invariant) return std::nullopt;
+  if (const auto route = find_tuned(key)) return route;
+  if (is_tuning(context)) return tune(context, key, routes, run);
+  key.m = lt::bucket_edge(key.m);
+  return find_tuned(key);
 }
 
 bool move_to_front(Routes& routes, std::optional<Route> route) {
@@ -49,8 +49,8 @@ bool move_to_front(Routes& routes, std::optional<Route> route) {
 
 }  // namespace
 
-Step step_of(const Context& context, StepKind kind, std::array<int64_t, 3> mkn, ScalarType dtype,
-             Activation activation, std::initializer_list<bool> flags) {
+StepKey key_of(const Context& context, StepKind kind, std::array<int64_t, 3> mkn, ScalarType dtype,
+               Activation activation, std::initializer_list<bool> flags) {
   int64_t variant = 0;
   for (const bool flag : flags) variant = 2 * variant + (flag ? 1 : 0);
   return {context.device().index(),
@@ -63,10 +63,12 @@ Step step_of(const Context& context, StepKind kind, std::array<int64_t, 3> mkn, 
           2 * variant + (uses_tf32(dtype) ? 1 : 0)};
 }
 
-std::optional<Results> run_step(const Context& context, const Step& step, Routes routes,
-                                Route forced, RouteRunner run) {
-  if (!move_to_front(routes, forced))
-    move_to_front(routes, tuned_route(context, step, routes, run));
+std::optional<Results> run_first(const Context& context, Routes& routes, const Choice& choice,
+                                 RouteRunner run) {
+  move_to_front(routes, choice.preferred);
+  if (!move_to_front(routes, choice.forced) && choice.key) {
+    move_to_front(routes, tuned_route(context, *choice.key, routes, run));
+  }
   for (const Route route : routes) {
     if (auto results = run(route, /*timed=*/false)) return results;
   }
@@ -80,7 +82,7 @@ TunedRoutes tuned_routes() {
 
 void add_tuned_routes(const TunedRoutes& routes) {
   const std::lock_guard lock(mutex);
-  for (const auto& [step, route] : routes) tuned[step] = route;
+  for (const auto& [key, route] : routes) tuned[key] = route;
   any_tuned = !tuned.empty();
 }
 

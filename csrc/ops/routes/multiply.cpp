@@ -1,3 +1,5 @@
+// FP8 operands are fitted to what cuBLASLt takes: a row-major, b column-major, and scales of one
+// kind in the library's layouts. A GPU that lacks the mode multiplies dequantised operands.
 #include "ops/routes/multiply.h"
 
 #include <ATen/ops/constant_pad_nd.h>
@@ -5,7 +7,6 @@
 #include <algorithm>
 
 #include "common/rounding.h"
-#include "ops/fp8/fp8_casts.h"
 #include "ops/routes/padding.h"
 
 namespace ltmatmul::ops {
@@ -101,18 +102,25 @@ bool run_dequantized(const Context& context, const Gemm& given, const Label& lab
   gemm.a.columns = gemm.b.rows = std::min(gemm.a.columns, gemm.b.rows);
   gemm.a_scale = gemm.b_scale = {};
   gemm.fast_accum = false;
-  return try_multiply(context, gemm, {label.op, Route::kDequantized});
+  return try_any_alignment(context, gemm, {label.op, Route::kDequantized});
 }
 
 }  // namespace
 
-bool try_multiply_fp8(const Context& context, const Gemm& gemm, const Label& label) {
+bool try_multiply(const Context& context, const Gemm& gemm, const Label& label) {
+  if (gemm.out.owner.numel() == 0) return !lt::info(gemm.epilogue).writes_sum();
+  if (!gemm.a_scale.values.defined()) return try_any_alignment(context, gemm, label);
   const bool native = context.queue().compute_capability >= 89 &&
                       context.policy().fp8 != Route::kDequantized && gemm.k() > 0;
   if (native && run_native(context, gemm, label)) return true;
   // A missing epilogue is no reason to leave FP8: the caller has an unfused route.
   if (is_fp8(gemm.out.dtype()) || (native && gemm.epilogue != lt::Epilogue::kNone)) return false;
   return run_dequantized(context, gemm, label);
+}
+
+void multiply(const Context& context, const Gemm& gemm, const Label& label) {
+  TORCH_CHECK(try_multiply(context, gemm, label), "cuBLASLt ", cublasLtGetVersion(),
+              " has no safe algorithm for the ", lt::to_string(problem_of(context, gemm)));
 }
 
 }  // namespace ltmatmul::ops

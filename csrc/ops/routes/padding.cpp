@@ -5,9 +5,8 @@
 #include <algorithm>
 
 #include "common/rounding.h"
-#include "lt/error.h"
+#include "ops/gemm/algorithms.h"
 #include "ops/routes/choice.h"
-#include "ops/routes/multiply.h"
 #include "ops/routes/rules.h"
 
 namespace ltmatmul::ops {
@@ -89,21 +88,34 @@ bool run_unpadded(const Context& context, const Gemm& gemm, const Label& label) 
   return run_gemm(context, fixed, label);
 }
 
+struct PaddingStep {
+  const Context& context;
+  const Gemm& gemm;
+  const Label& label;
+};
+
+std::optional<Results> run_either(const PaddingStep& step, Route route, bool /*timed*/) {
+  const auto& [context, gemm, label] = step;
+  const bool ran = route == Route::kPadded ? run_padded(context, gemm, label, false)
+                                           : run_unpadded(context, gemm, label);
+  return ran ? std::optional(Results{gemm.out.owner}) : std::nullopt;
+}
+
+constexpr auto kPaddingRoutes = std::to_array<RouteRow<PaddingStep>>({
+    {Route::kUnpadded, always, run_either},
+    {Route::kPadded, always, run_either},
+});
+
 bool run_unaligned(const Context& context, const Gemm& gemm, const Label& label) {
   if (must_pad(context, gemm)) return run_padded(context, gemm, label, false);
-  Routes routes{Route::kUnpadded, Route::kPadded};
-  if (padding_is_faster(context, gemm)) std::swap(routes[0], routes[1]);
   std::array sizes{gemm.m(), gemm.k(), gemm.n()};
-  if (gemm.tokens == Tokens::kInner) std::swap(sizes[0], sizes[1]);  // a step's first counts tokens
-  const Step step = step_of(context, StepKind::kPadding, sizes, gemm.a.dtype(), Activation::kNone,
-                            {gemm.a.column_major, gemm.b.column_major, gemm.out.batch > 1,
-                             gemm.a.zeros + gemm.b.zeros > 0});
-  const auto run = [&](Route route, bool /*timed*/) -> std::optional<Results> {
-    const bool ran = route == Route::kPadded ? run_padded(context, gemm, label, false)
-                                             : run_unpadded(context, gemm, label);
-    return ran ? std::optional(Results{gemm.out.owner}) : std::nullopt;
-  };
-  return run_step(context, step, routes, context.policy().padding, run).has_value();
+  if (gemm.tokens == Tokens::kInner) std::swap(sizes[0], sizes[1]);  // a key's first counts tokens
+  const Choice choice{padding_is_faster(context, gemm) ? Route::kPadded : Route::kUnpadded,
+                      context.policy().padding,
+                      key_of(context, StepKind::kPadding, sizes, gemm.a.dtype(), Activation::kNone,
+                             {gemm.a.column_major, gemm.b.column_major, gemm.out.batch > 1,
+                              gemm.a.zeros + gemm.b.zeros > 0})};
+  return try_step(kPaddingRoutes, {context, gemm, label}, choice).has_value();
 }
 
 Tensor pad(const Tensor& tensor, int64_t rows, int64_t columns) {
@@ -139,9 +151,7 @@ bool run_resized(const Context& context, const Gemm& gemm, PaddedSizes sizes, La
   return true;
 }
 
-bool try_multiply(const Context& context, const Gemm& gemm, const Label& label) {
-  if (gemm.out.owner.numel() == 0) return !lt::info(gemm.epilogue).writes_sum();
-  if (gemm.a_scale.values.defined()) return try_multiply_fp8(context, gemm, label);
+bool try_any_alignment(const Context& context, const Gemm& gemm, const Label& label) {
   // With K padded by zeros, an empty product needs no case of its own.
   if (gemm.k() == 0) return run_padded(context, gemm, label, true);
   const bool aligned = alignment_of(gemm) == 16 && !has_ragged_extras(gemm);
@@ -149,11 +159,6 @@ bool try_multiply(const Context& context, const Gemm& gemm, const Label& label) 
     return true;
   // Some epilogues, and some versions of the library, refuse a size of 1.
   return std::min({gemm.m(), gemm.k(), gemm.n()}) == 1 && run_padded(context, gemm, label, true);
-}
-
-void multiply(const Context& context, const Gemm& gemm, const Label& label) {
-  TORCH_CHECK(try_multiply(context, gemm, label), "cuBLASLt ", cublasLtGetVersion(),
-              " has no safe algorithm for the ", lt::to_string(problem_of(context, gemm)));
 }
 
 bool would_pad(const Context& context, const Gemm& gemm) {

@@ -6,11 +6,8 @@
 
 namespace ltmatmul::ops {
 
-// Outputs must be contiguous. False if cuBLASLt cannot serve the epilogue.
-bool try_multiply(const Context& context, const Gemm& gemm, const Label& label);
-
-// For a GEMM that has no other route left.
-void multiply(const Context& context, const Gemm& gemm, const Label& label);
+// For operands without scales and an output that is not empty. False if cuBLASLt has no kernel.
+bool try_any_alignment(const Context& context, const Gemm& gemm, const Label& label);
 
 int64_t padded_size(int64_t size);
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ops/core/activations.h"
+#include "ops/gemm/cublaslt.h"
 
 namespace ltmatmul::ops {
 namespace {
@@ -31,10 +31,11 @@ constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 25;
 // and it slows the GEMM of a large weight. The limit holds for both.
 constexpr int64_t kMostElementsForBgradB = int64_t{1} << 23;
 
-// The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
-bool is_accurate_when_fused(Activation activation, ScalarType dtype) {
-  return activation != Activation::kGeluTanh || c10::elementSize(dtype) <= 2 || uses_tf32(dtype);
-}
+// Above this, dequantising the weight for cuBLASLt costs less than reading it again and again.
+constexpr int64_t kMostTokensForWeightOnly = 64;
+
+// Up to here, reading FP8 weights against the unquantised input beats casting it for cuBLASLt.
+constexpr int64_t kMostTokensToSpareCast = 32;
 
 // The fast kernels with activation epilogues exist only for aligned 16-bit and FP8 operands.
 bool fuses_fast(const Context& context, const Gemm& gemm, bool aligned) {
@@ -65,40 +66,34 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
   return padded * (context.is_measured() ? 1 : 2) < as_it_is;
 }
 
-Routes forward_routes(const Context& context, const Gemm& gemm, Activation activation,
-                      bool aligned) {
-  if (activation == Activation::kNone) return {Route::kUnfused};  // fused has been tried
-  const bool allowed = is_accurate_when_fused(activation, gemm.a.dtype()) ||
-                       context.policy().forward == Route::kFused;
-  // cuBLASLt adds c before the activation, and a residual belongs after it.
-  if (!function_of(activation) || gemm.c || !allowed) return {Route::kUnfused};
-  if (fuses_fast(context, gemm, aligned)) return {Route::kFused, Route::kUnfused};
-  return {Route::kUnfused, Route::kFused};
+// The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
+bool is_accurate_when_fused(Activation activation, ScalarType dtype) {
+  return activation != Activation::kGeluTanh || c10::elementSize(dtype) <= 2 || uses_tf32(dtype);
 }
 
-Routes hidden_gradient_routes(const Context& context, const Gemm& gemm, Activation activation,
-                              bool fusable, bool aligned) {
-  const Route forced = context.policy().gelu_gradient;
-  const bool allowed = is_accurate_when_fused(activation, gemm.a.dtype()) ||
-                       forced == Route::kDgelu || forced == Route::kDgeluBgrad;
-  if (!fusable || !allowed || context.policy().batch_invariant) return {Route::kUnfused};
-  // In 16 bits, DRELU and both BGRAD forms take as long as three or four plain GEMMs.
-  if (activation == Activation::kRelu) return {Route::kUnfused, Route::kDrelu, Route::kDreluBgrad};
-  if (fuses_fast(context, gemm, aligned) && gemm.m() * gemm.n() >= kFewestElementsForDgelu) {
-    return {Route::kDgelu, Route::kUnfused, Route::kDgeluBgrad};
-  }
-  return {Route::kUnfused, Route::kDgelu, Route::kDgeluBgrad};
+Route forward_route(const Context& context, const Gemm& gemm, bool aligned) {
+  return fuses_fast(context, gemm, aligned) ? Route::kFused : Route::kUnfused;
 }
 
-Routes bias_gradient_routes(const Context& context, const Gemm& gemm, bool transposed_weight,
-                            bool aligned) {
-  if (transposed_weight) return {Route::kColumnSum};  // BGRADB would sum the input
-  if (fuses_fast(context, gemm, aligned) && gemm.k() > 1 &&
-      gemm.m() * gemm.k() <= kMostElementsForBgradB &&
-      gemm.m() * gemm.n() <= kMostElementsForBgradB) {
-    return {Route::kBgradB, Route::kColumnSum};
-  }
-  return {Route::kColumnSum, Route::kBgradB};
+// In 16 bits, DRELU and both BGRAD forms take as long as three or four plain GEMMs.
+Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool aligned) {
+  const bool large = gemm.m() * gemm.n() >= kFewestElementsForDgelu;
+  return large && fuses_fast(context, gemm, aligned) ? Route::kDgelu : Route::kUnfused;
+}
+
+Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned) {
+  const bool small =
+      gemm.k() > 1 && gemm.m() * std::max(gemm.k(), gemm.n()) <= kMostElementsForBgradB;
+  return small && fuses_fast(context, gemm, aligned) ? Route::kBgradB : Route::kColumnSum;
+}
+
+Route weight_only_route(int64_t tokens) {
+  return tokens <= kMostTokensForWeightOnly ? Route::kWeightOnly : Route::kDequantized;
+}
+
+bool spares_input_cast(const Policy& policy, int64_t tokens) {
+  return policy.fp8 == Route::kPlain ? tokens <= kMostTokensToSpareCast
+                                     : policy.fp8 == Route::kWeightOnly;
 }
 
 }  // namespace ltmatmul::ops

@@ -1,12 +1,12 @@
-// The routes of each step, best first. All that was measured about routes is in rules.cpp.
+// Which route each step prefers, from measurements. The steps' tables say which routes can run, and
+// lt/ranking.cpp prefers among cuBLASLt's algorithms.
 #pragma once
 
 #include "ops/gemm/gemm.h"
-#include "ops/routes/choice.h"
 
 namespace ltmatmul::ops {
 
-// `copied` is what the padded route would copy, in bytes and in kernels.
+// What the padded route would copy, in bytes and in kernels.
 struct PaddingCost {
   double copied_bytes = 0;
   int copies = 0;
@@ -14,17 +14,22 @@ struct PaddingCost {
 };
 bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& cost);
 
-// `aligned` says that the GEMM's operands are aligned or will be padded.
-Routes forward_routes(const Context& context, const Gemm& gemm, Activation activation,
-                      bool aligned);
+// Whether cuBLASLt's form of the activation may run without being forced.
+bool is_accurate_when_fused(Activation activation, ScalarType dtype);
 
-// For the GEMM that gives the gradient of an activation's output. `fusable` says that what was
-// saved is the aux of a backward epilogue.
-Routes hidden_gradient_routes(const Context& context, const Gemm& gemm, Activation activation,
-                              bool fusable, bool aligned);
+// `aligned` says that the GEMM's operands are aligned or will be padded.
+Route forward_route(const Context& context, const Gemm& gemm, bool aligned);
+
+// For the GEMM that gives the gradient of an activation's output.
+Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 
 // For the weight gradient's GEMM.
-Routes bias_gradient_routes(const Context& context, const Gemm& gemm, bool transposed_weight,
-                            bool aligned);
+Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
+
+// For an FP8 weight against an input that stays as it is.
+Route weight_only_route(int64_t tokens);
+
+// Whether the weight-only kernel should run in place of the input's cast and an FP8 GEMM.
+bool spares_input_cast(const Policy& policy, int64_t tokens);
 
 }  // namespace ltmatmul::ops

@@ -1,12 +1,12 @@
-// The ops behind the Python functions for the cache, warm-up and plan files. None needs a GPU.
+// The ops behind the Python functions for the cache, warm-up, plan files and `explain`.
 #include <torch/library.h>
 
 #include "lt/edges.h"
 #include "lt/field_names.h"
-#include "ops/control/cache.h"
-#include "ops/core/step.h"
+#include "ops/control/control.h"
+#include "ops/core/step_key.h"
 
-namespace ltmatmul::ops::cache {
+namespace ltmatmul::ops::control {
 namespace {
 
 void checked_set_capacity(int64_t capacity) {
@@ -38,6 +38,9 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
   m.def("_tuned_choices() -> (int[][], int[][], int[][], str[])", tuned_choices);
   m.def("_load_tuned(int[][] problems, int[][] algorithms, int[][] steps, str[] routes) -> ()",
         load_tuned);
+  m.def("_tuning_progress() -> (int, str)", progress);
+  m.def("_take_records(bool keep_recording) -> ((str, int, int, int, str, str, bool, str, str)[])",
+        take_launches);
 }
 
-}  // namespace ltmatmul::ops::cache
+}  // namespace ltmatmul::ops::control

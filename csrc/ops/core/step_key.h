@@ -12,7 +12,7 @@ namespace ltmatmul::ops {
 enum class StepKind : int64_t { kForward, kBiasGradient, kHiddenGradient, kPadding };
 
 // The key of a tuned route. Every member has 64 bits, so it serialises as a row of integers.
-struct Step {
+struct StepKey {
   int64_t device = 0;
   StepKind kind = StepKind::kForward;
   int64_t m = 0, k = 0, n = 0;
@@ -20,7 +20,7 @@ struct Step {
   int64_t activation = 0;
   int64_t variant = 0;  // flags for whatever else changes the step's work
 
-  auto operator<=>(const Step&) const = default;
+  auto operator<=>(const StepKey&) const = default;
 };
 
 inline constexpr std::array<std::string_view, 8> kStepFieldNames{

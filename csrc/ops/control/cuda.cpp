@@ -5,28 +5,29 @@
 #include <bit>
 
 #include "lt/plan_cache.h"
-#include "ops/control/cache.h"
+#include "ops/control/control.h"
+#include "ops/gemm/records.h"
 #include "ops/routes/choice.h"
 
-namespace ltmatmul::ops::cache {
+namespace ltmatmul::ops::control {
 namespace {
 
-template <typename Record>
-using Fields = std::array<int64_t, sizeof(Record) / sizeof(int64_t)>;
+template <typename Struct>
+using Fields = std::array<int64_t, sizeof(Struct) / sizeof(int64_t)>;
 
-template <typename Record>
-Row to_row(const Record& record) {
-  const auto fields = std::bit_cast<Fields<Record>>(record);
+template <typename Struct>
+Row to_row(const Struct& value) {
+  const auto fields = std::bit_cast<Fields<Struct>>(value);
   return {fields.begin(), fields.end()};
 }
 
-template <typename Record>
-Record from_row(const Row& row) {
-  Fields<Record> fields{};
+template <typename Struct>
+Struct from_row(const Row& row) {
+  Fields<Struct> fields{};
   TORCH_CHECK_VALUE(row.size() == fields.size(), "expected ", fields.size(), " fields, but got ",
                     row.size());
   std::copy(row.begin(), row.end(), fields.begin());
-  return std::bit_cast<Record>(fields);
+  return std::bit_cast<Struct>(fields);
 }
 
 }  // namespace
@@ -68,10 +69,21 @@ void load_tuned(const Table& problems, const Table& algorithms, const Table& ste
     new_algorithms[from_row<lt::Problem>(problems[i])] = from_row<lt::Config>(algorithms[i]);
   }
   for (size_t i = 0; i < steps.size(); ++i) {
-    new_routes[from_row<Step>(steps[i])] = parse_route(routes[i]);
+    new_routes[from_row<StepKey>(steps[i])] = parse_route(routes[i]);
   }
   lt::plan_cache().add_tuned(new_algorithms);
   add_tuned_routes(new_routes);
 }
 
-}  // namespace ltmatmul::ops::cache
+std::tuple<int64_t, std::string> progress() { return tuning_progress(); }
+
+std::vector<Launch> take_launches(bool keep_recording) {
+  std::vector<Launch> launches;
+  for (const Record& entry : take_records(keep_recording)) {
+    launches.emplace_back(entry.op, entry.m, entry.k, entry.n, name_of(entry.dtype),
+                          name_of(entry.route), entry.padded, entry.epilogue, entry.algorithm);
+  }
+  return launches;
+}
+
+}  // namespace ltmatmul::ops::control
