@@ -85,6 +85,11 @@ def _forward_flops(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
     return _layer_flops(input, weight)
 
 
+def _gated_forward_flops(*args: Any, **_: Any) -> int:
+    input, gate_weight, up_weight = args[0], args[1], args[3]
+    return _layer_flops(input, gate_weight, up_weight)
+
+
 def _backward_flops(*args: Any, out_val: tuple[Tensor | None, ...], **__: Any) -> int:
     grad, weight, next_weight, grad_weight = args[0], args[2], args[7:8], out_val[1]
     return _layer_flops(grad, weight, *next_weight, grad_weight)
@@ -122,6 +127,8 @@ OPS = {op.name: op for op in _ROWS}
 STEPS: dict[str, Formula | None] = {
     "_linear_forward": _forward_flops,
     "_linear_backward": _backward_flops,
+    "_gated_forward": _gated_forward_flops,
+    "_gated_backward": _forward_flops,
     "_gemm_fp8": _matmul_flops,
     "_weight_only_linear": _forward_flops,
     "_activate": None,

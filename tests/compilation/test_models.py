@@ -64,9 +64,10 @@ def test_only_an_outer_product_is_not_counted_as_a_gemm(terms, is_gemm):
 def test_a_rewritten_model_trains_in_one_compilation(name):
     recorder = Recorder(lt.compile_options())
     forward, backward = assert_trains_in_one_compilation(stock_model(name), recorder, 1e-4)
-    assert forward["_activate" if name == "llama" else "_linear_forward"] >= 1
+    assert forward["_gated_forward" if name == "llama" else "_linear_forward"] >= 1
     assert not forward.keys() & {"gelu", "silu", "tanh"}
-    assert backward["_linear_backward"] == forward["lt_linear"] + forward["_linear_forward"]
+    layers = forward["lt_linear"] + forward["_linear_forward"] + 2 * forward["_gated_forward"]
+    assert backward["_linear_backward"] == layers
 
 
 @pytest.mark.parametrize("name", NAMES)

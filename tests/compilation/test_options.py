@@ -177,8 +177,8 @@ def test_inference(name):
         (lambda x, up, g, d, b, c: F.silu(F.linear(x, up, b)), {"_linear_forward": 1}, 1),
         (mlp, {"_linear_forward": 1, "lt_linear": 1}, 2),
         (gpt2_mlp, {"_linear_forward": 1, "lt_linear": 1}, 2),
-        (gated, {"lt_linear": 3, "_activate": 1}, 3),
-        (gated_in_place, {"lt_linear": 3, "_activate": 1}, 3),
+        (gated, {"_gated_forward": 1, "lt_linear": 1}, 3),
+        (gated_in_place, {"_gated_forward": 1, "lt_linear": 1}, 3),
     ],
     ids=["activation", "mlp", "gpt2_mlp", "gated", "gated_in_place"],
 )

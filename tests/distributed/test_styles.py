@@ -93,7 +93,7 @@ def transformer_layer(mesh, block, style, sequence, fp8):
     recorder.assert_only_ours()
     assert ("_gemm_fp8" in recorder.names) == bool(fp8)
     if style == "block" and not fp8:
-        assert {"mlp": "_linear_forward", "gated": "_gate_backward"}[block] in recorder.names
+        assert {"mlp": "_linear_forward", "gated": "_gated_backward"}[block] in recorder.names
     if style == "block" and mesh.size() > 1:
         scattered = {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
         assert recorder.collectives == (scattered if sequence else {"all_reduce": 2})

@@ -1,21 +1,42 @@
-"""Each entry of `decompositions` gives the values of its op's CPU kernel."""
+"""Each entry of `decompositions` traces to functional stock ops that give its op's values."""
 
 from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import torch_ltmatmul as lt
-from tests.support.oracle import name_of, output_and_gradients
+from tests.support.graphs import op_counts, our_ops
+from tests.support.oracle import ACTIVATIONS, name_of, output_and_gradients
 
 ops = torch.ops.torch_ltmatmul
 E4M3 = torch.float8_e4m3fn
 M, K, N = 130, 140, 150  # two ragged blocks each
 
 
+def decomposed(op, args, kwargs):
+    """The op's result from a graph that was traced without any values."""
+    leaves, structure = tree_flatten((args, kwargs))
+
+    def call(*tensors):
+        given = iter(tensors)
+        filled = [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(filled, structure)
+        return lt.decompositions()[op](*args, **kwargs)
+
+    tensors = [leaf.detach() for leaf in leaves if torch.is_tensor(leaf)]
+    graph = make_fx(call, lt.decompositions(), tracing_mode="fake")(*tensors)
+    counts = op_counts(graph)
+    assert not our_ops(counts)
+    assert not [name for name in counts if name.endswith("_")]
+    return graph(*tensors)
+
+
 class Compared(TorchDispatchMode):
-    """Runs each of our ops and its decomposition, and compares the two."""
+    """Runs each of our ops and its traced decomposition, and compares the two."""
 
     def __init__(self):
         super().__init__()
@@ -25,7 +46,7 @@ class Compared(TorchDispatchMode):
         expected = op(*args, **kwargs or {})
         if op.namespace == "torch_ltmatmul":
             self.seen.add(op.overloadpacket.__name__)
-            actual = lt.decompositions()[op](*args, **kwargs or {})
+            actual = decomposed(op, args, kwargs or {})
             pairs = [[actual], [expected]] if torch.is_tensor(expected) else [actual, expected]
             for ours, kernels in zip(*pairs, strict=True):
                 assert (ours is None) == (kernels is None)
@@ -68,7 +89,7 @@ def test_every_op_on_tensors_has_an_entry():
     assert set(filter(computes, ours)) == lt.decompositions().keys()
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("train", [False, True])
 def test_linear(activation, train):
     def fn(x, w, b, r):
@@ -87,7 +108,7 @@ def test_blocks(fp8, train):
         return lt.gated_mlp(x, gate, up, down, up_bias=b, fp8=fp8, recompute=True)
 
     seen = compared(fn, make(M, K), make(N, K), make(N, K), make(K, N), make(N), train=train)
-    steps = {"_cast_fp8", "_gemm_fp8"} if fp8 else {"_activate", "_gate_backward"}
+    steps = {"_cast_fp8", "_gemm_fp8"} if fp8 else {"_gated_forward", "_gated_backward"}
     assert seen >= (steps if train else {"lt_mlp", "lt_gated_mlp"})
 
 
@@ -120,6 +141,15 @@ def test_fp8_keeps_infinities_and_zeros():
     x[0, 0], x[1] = torch.inf, 0
     for scale in (None, torch.tensor([0.01])):
         assert compared(partial(lt.linear_fp8, input_scale=scale), x, make(N, K))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_pointwise_ops(activation):
+    grad, gate, up = (make(2, 5, N) for _ in range(3))
+    with Compared() as mode:
+        ops._activate(gate, activation, up)
+        ops._gate_backward(grad, gate, up, activation)
+    assert mode.seen == {"_activate", "_gate_backward"}
 
 
 def test_weight_only_step():

@@ -138,7 +138,7 @@ def test_decomposition_inside_a_context(context):
             assert_near(stock.module()(x), model(x), tolerance("cpu"))
         if context == "enable_grad":
             steps = op_counts(program.run_decompositions({}).graph_module).keys()
-            assert steps >= {"_linear_forward", "_activate", "_cast_fp8", "_gemm_fp8"}
+            assert steps >= {"_linear_forward", "_gated_forward", "_cast_fp8", "_gemm_fp8"}
 
 
 @pytest.mark.parametrize("batch", [2, 0])

@@ -7,38 +7,17 @@ from typing import Any
 
 import torch
 
-from .._library import ops
+from .._ops import OVERLOADS
 from .._torch_private import TracingMode, is_compiling_ahead_of_time
-from . import _stock_fp8, _stock_ops
 
 
-def _cpu_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Traces the op's C++ definition, which is plain ATen and so serves any device."""
+def _reference(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Traces the op's CPU kernel, which is functional ATen on symbolic sizes, for any device."""
     kernel: Any = torch.library.get_kernel(op, "CPU")
     return kernel.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
 
-# The other kernels work in place or read sizes as integers, which an exported graph must not.
-_TRACEABLE = (
-    ops.lt_mlp.default,
-    ops.lt_gated_mlp.default,
-    ops._linear_forward.default,
-    ops._activate.default,
-    ops._weight_only_linear.default,
-    ops._quantize.default,
-    ops._dequantize.default,
-)
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    ops.lt_linear.default: _stock_ops.linear,
-    ops.lt_matmul_epilogue.default: _stock_ops.matmul_epilogue,
-    ops._linear_backward.default: _stock_ops.linear_backward,
-    ops._gate_backward.default: _stock_ops.gate_backward,
-    ops.lt_linear_fp8.default: _stock_fp8.linear_fp8,
-    ops._cast_fp8.default: _stock_fp8.cast_fp8,
-    ops._gemm_fp8.default: _stock_fp8.gemm_fp8,
-    ops._dequantize_rows.default: _stock_fp8.dequantize_rows,
-    **{op: partial(_cpu_kernel, op) for op in _TRACEABLE},
-}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {op: partial(_reference, op) for op in OVERLOADS}
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -50,10 +29,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_DECOMPOSITIONS)
 
 
+def _default_out_dtype(input: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if input.itemsize == 1 else input.dtype
+
+
 def _without_idle_dtypes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """`kwargs` less the dtypes that change nothing in a forward."""
     kept = {name: value for name, value in kwargs.items() if name != "grad_dtype"}
-    if "out_dtype" in kept and kept["out_dtype"] == _stock_fp8.default_out_dtype(args[0]):
+    if "out_dtype" in kept and kept["out_dtype"] == _default_out_dtype(args[0]):
         del kept["out_dtype"]
     return kept
 

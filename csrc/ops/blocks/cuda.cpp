@@ -1,61 +1,96 @@
-// The pointwise steps of the blocks.
+// The two steps of a gated block that hold a GEMM and the gate together.
 #include <torch/library.h>
 
-#include "lt/error.h"
 #include "ops/core/activations.h"
 #include "ops/core/checks.h"
-#include "ops/gemm/matrix.h"
+#include "ops/linear/cuda.h"
+#include "ops/routes/choice.h"
+#include "ops/routes/multiply.h"
 
 namespace ltmatmul::ops {
 namespace {
 
-Matrix rows_like(const char* name, const Tensor& tensor, const Tensor& gate) {
-  check_same_kind(name, tensor, "gate", gate);
-  check_same_sizes(name, tensor, "gate", gate);
-  return matrix_of(tensor, Order::kRowMajor);
+struct GatedForwardStep {
+  const Context& context;
+  const Tensor& input;
+  const Layer &gate, &up;
+  Tail tail;
+};
+
+// The hidden layer, then what is kept.
+std::optional<Results> gate_in_kernel(const GatedForwardStep& step, Route /*route*/,
+                                      bool /*timed*/) {
+  const auto apply = [&](const Layer& layer) {
+    return std::get<0>(
+        run_linear(step.context, step.input, layer.weight, or_undefined(layer.bias)));
+  };
+  Tensor gate = apply(step.gate);
+  Tensor up = apply(step.up);
+  Tensor hidden = run_activate(step.context, gate, step.tail.activation, up);
+  if (step.tail.keep == Keep::kNothing) return Results{std::move(hidden)};
+  return Results{std::move(hidden), std::move(gate), std::move(up)};
 }
 
-Matrix empty_rows_like(const Context& context, const Tensor& gate) {
-  return matrix_of(context.empty(gate.sizes(), gate.scalar_type()));
+// cuBLASLt has no epilogue with a gate, here or in backward.
+constexpr auto kGatedForwardRoutes = std::to_array<RouteRow<GatedForwardStep>>({
+    {Route::kUnfused, always, gate_in_kernel},
+});
+
+TensorTriple gated_forward(const Tensor& input, const Tensor& gate_weight,
+                           const MaybeTensor& gate_bias, const Tensor& up_weight,
+                           const MaybeTensor& up_bias, std::string_view activation, bool keep) {
+  const Tail tail{.bias = gate_bias || up_bias,
+                  .keep = keep ? Keep::kPreActivation : Keep::kNothing,
+                  .activation = parse_activation(activation),
+                  .gate = true};
+  check_same_sizes("up_weight", up_weight, "gate_weight", gate_weight);
+  check_linear(input, gate_weight, or_undefined(gate_bias), {});
+  check_linear(input, up_weight, or_undefined(up_bias), {});
+  const Context context(input.device());
+  auto [hidden, gate, up] = run_step(
+      kGatedForwardRoutes, {context, input, {gate_weight, gate_bias}, {up_weight, up_bias}, tail},
+      {.forced = context.policy().forward});
+  return {std::move(hidden), std::move(gate), std::move(up)};
 }
 
-Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTensor& up) {
-  const Matrix factor = rows_like("up", or_undefined(up), pre);
-  const Context context(pre.device());
-  const Matrix input = matrix_of(pre, Order::kRowMajor);
-  const Matrix out = empty_rows_like(context, pre);
-  lt::require(kernels::activate({.extent = input.extent(),
-                                 .activation = parse_activation(activation),
-                                 .input = input.as_rows(),
-                                 .other = factor.as_rows(),
-                                 .gated = static_cast<bool>(factor),
-                                 .out = out.as_rows()},
-                                context.queue()),
-              "the activation kernel");
-  return out.owner;
+struct GatedBackwardStep {
+  const Context& context;
+  const Tensor &grad, &down_weight, &gate, &up;
+  Tail tail;
+};
+
+std::optional<Results> derive_gate_in_kernel(const GatedBackwardStep& step, Route /*route*/,
+                                             bool /*timed*/) {
+  const auto& [context, grad, down_weight, gate, up, tail] = step;
+  at::DimVector sizes(grad.sizes());
+  sizes.back() = down_weight.size(1);
+  const Gemm gemm{matrix_of(grad, Order::kRowMajor), matrix_of(down_weight),
+                  matrix_of(context.empty(sizes, grad.scalar_type()))};
+  multiply(context, gemm, {"grad_input"});
+  auto [grad_gate, grad_up] = run_gate_backward(context, gemm.out.owner, gate, up, tail.activation);
+  return Results{std::move(grad_gate), std::move(grad_up)};
 }
 
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation) {
-  const Matrix grad_rows = rows_like("grad", grad, gate);
-  const Matrix up_rows = rows_like("up", up, gate);
-  const Context context(gate.device());
-  const Matrix gate_rows = matrix_of(gate, Order::kRowMajor);
-  const Matrix grad_gate = empty_rows_like(context, gate);
-  const Matrix grad_up = empty_rows_like(context, gate);
-  lt::require(kernels::gate_backward(
-                  {gate_rows.extent(), parse_activation(activation), grad_rows.as_rows(),
-                   gate_rows.as_rows(), up_rows.as_rows(), grad_gate.as_rows(), grad_up.as_rows()},
-                  context.queue()),
-              "the gate-backward kernel");
-  return {grad_gate.owner, grad_up.owner};
+constexpr auto kGatedBackwardRoutes = std::to_array<RouteRow<GatedBackwardStep>>({
+    {Route::kUnfused, always, derive_gate_in_kernel},
+});
+
+TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
+                          const Tensor& up, std::string_view activation, int64_t policy) {
+  const Tail tail{.keep = Keep::kPreActivation,
+                  .activation = parse_activation(activation),
+                  .derivative = true,
+                  .gate = true};
+  const Context context(grad.device(), backward_policy(policy));
+  Results grads = run_step(kGatedBackwardRoutes, {context, grad, down_weight, gate, up, tail}, {});
+  return {std::move(grads[0]), std::move(grads[1])};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
-  m.impl("_activate", activate);
-  m.impl("_gate_backward", gate_backward);
+  m.impl("_gated_forward", gated_forward);
+  m.impl("_gated_backward", gated_backward);
 }
 
 }  // namespace ltmatmul::ops

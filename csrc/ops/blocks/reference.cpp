@@ -1,124 +1,132 @@
-#include "ops/blocks/composed.h"
-
+// The blocks' schemas, and their meaning in terms of other ops, which also gives their shapes.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/linear.h>
-#include <torch/library.h>
 
+#include "ops/blocks/blocks.h"
 #include "ops/core/activations.h"
+#include "ops/core/checks.h"
 #include "ops/core/dispatch.h"
-#include "ops/fp8/network.h"
-#include "ops/matmul/matmul.h"
+#include "ops/linear/linear.h"
 
 namespace ltmatmul::ops {
 namespace {
 
-Tensor activate_and_add(const Tensor& pre, std::string_view activation,
-                        const MaybeTensor& residual) {
-  const Tensor out = apply_activation(pre, parse_activation(activation));
-  const Tensor& addend = or_undefined(residual);
-  return addend.defined() ? out + addend : out;
-}
-
-Tensor stock_linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                    std::string_view activation, const MaybeTensor& residual) {
-  return activate_and_add(at::linear(input, weight, bias), activation, residual);
-}
-
-// F.linear also takes a weight [K], and any bias that broadcasts to the output.
-Tensor general_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                      std::string_view activation, const MaybeTensor& residual) {
-  Tensor out = weight.dim() == 1 ? call::linear(input, weight.unsqueeze(0)).squeeze(-1)
-                                 : call::linear(input, weight);
-  for (const auto& [name, addend] :
-       {std::pair{"bias", bias}, std::pair{"residual", or_undefined(residual)}}) {
-    check_same_kind(name, addend, "input", input);
-    check_broadcasts(name, addend, out.sym_sizes());
+Tensor hidden_of(const Block& block) {
+  // Under torch.func this runs above autograd, and the private op has no derivative.
+  if (block.kind != BlockKind::kMlp && is_ordinary(block) &&
+      !(at::GradMode::is_enabled() && block.tracks_hidden())) {
+    return std::get<0>(call::gated_forward(block, /*keep=*/false));
   }
-  return activate_and_add(bias.defined() ? out + bias : out, activation, residual);
+  return hidden_by_layers(block, [&](const Layer& layer, std::string_view activation) {
+    return call::linear(block.input, layer.weight, layer.bias, activation);
+  });
 }
 
-Tensor mlp_by_layers(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
-                     const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-                     const MaybeTensor& residual, bool recompute,
-                     std::optional<std::string_view> fp8) {
-  if (fp8)
-    return run_forward(block_network(input, {{weight1, bias1}, {weight2, bias2}},
-                                     {activation, residual, recompute, fp8}));
-  return call::linear(call::linear(input, weight1, bias1, activation), weight2, bias2, "none",
-                      residual);
+Tensor composed_block(const Block& block) {
+  if (block.fp8) return fp8_block(block);
+  check_block(block);
+  return call::linear(hidden_of(block), block.last.weight, block.last.bias, "none", block.residual);
 }
 
-Tensor gated_mlp_by_layers(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
-                           const Tensor& down_weight, std::string_view activation,
-                           const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                           const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
-                           std::optional<std::string_view> fp8) {
-  if (fp8)
-    return run_forward(block_network(
-        input, {{gate_weight, gate_bias}, {up_weight, up_bias}, {down_weight, down_bias}},
-        {activation, residual, recompute, fp8}));
-  const Activation function = parse_activation(activation);
-  check_same_sizes("up_weight", up_weight, "gate_weight", gate_weight);
-  const auto hidden = [&] {  // gate and up are freed before the output is allocated
-    const Tensor gate = call::linear(input, gate_weight, gate_bias);
-    const Tensor up = call::linear(input, up_weight, up_bias);
-    const bool untracked = !gate.requires_grad() && !up.requires_grad();
-    return untracked && is_native(gate) && is_native(up) && gate.dim() > 0
-               ? call::activate(gate, activation, up)
-               : apply_activation(gate, function) * up;
-  };
-  return call::linear(hidden(), down_weight, down_bias, "none", residual);
+TensorTriple gated_forward(const Tensor& input, const Tensor& gate_weight,
+                           const MaybeTensor& gate_bias, const Tensor& up_weight,
+                           const MaybeTensor& up_bias, std::string_view activation, bool keep) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  parse_activation(activation);  // the meta kernel of _activate does not
+  const Tensor gate = call::linear(input, gate_weight, gate_bias);
+  const Tensor up = call::linear(input, up_weight, up_bias);
+  return {call::activate(gate, activation, up), only_if(keep, gate), only_if(keep, up)};
 }
 
-void register_compositions(torch::Library& m) {
-  m.impl("lt_linear", stock_linear);
-  m.impl("lt_mlp", mlp_by_layers);
-  m.impl("lt_gated_mlp", gated_mlp_by_layers);
-  m.impl("lt_matmul_epilogue", matmul_op<stock_matmul_epilogue>);
+TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
+                          const Tensor& up, std::string_view activation, int64_t /*policy*/) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return call::gate_backward(call::linear(grad, down_weight.t()), gate, up, activation);
 }
 
 }  // namespace
 
-bool is_transformed(const Tensor& tensor) {
-  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
-                                             c10::DispatchKey::FuncTorchBatched,
-                                             c10::DispatchKey::FuncTorchGradWrapper});
-  return tensor.key_set().has_any(kTransforms);
+const Layer& Block::up_or_none() const {
+  static const auto* const no_bias = new MaybeTensor;
+  static const Layer none{or_undefined(*no_bias), *no_bias};
+  return up != nullptr ? *up : none;
 }
 
-bool is_native(const Tensor& tensor) {
-  if (!tensor.defined()) return true;
-  return (tensor.is_cuda() || tensor.is_cpu() || tensor.is_meta()) &&
-         is_served(tensor.scalar_type()) && !tensor.is_nested() &&
-         tensor.layout() == at::kStrided && !is_transformed(tensor) &&
-         !tensor._fw_grad(0).defined();
-}
-
-bool is_ordinary_layer(const Tensor& weight, const Tensor& bias) {
-  return is_native(weight) && is_native(bias) && weight.dim() == 2 &&
-         (!bias.defined() || (bias.dim() == 1 && bias.sym_size(0) == weight.sym_size(0)));
-}
-
-Tensor linear_detour(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                     std::string_view activation, const MaybeTensor& residual) {
-  const Tensor& given_bias = or_undefined(bias);
-  const bool native_data = is_native(input) && is_native(or_undefined(residual));
-  if (native_data && is_ordinary_layer(weight, given_bias)) return {};
-  if (!native_data || !is_native(weight) || !is_native(given_bias)) {
-    check_same_kind("weight", weight, "input", input);
-    return stock_linear(input, weight, bias, activation, residual);
+void check_block(const Block& block) {
+  const Tensor& first = block.first.weight;
+  const Tensor& last = block.last.weight;
+  const bool are_matrices = first.dim() == 2 && last.dim() == 2;
+  switch (block.kind) {
+    case BlockKind::kMlp:
+      if (are_matrices) check_chain("weight1", first, "weight2", last);
+      break;
+    case BlockKind::kGated:
+      check_same_sizes("up_weight", block.up->weight, "gate_weight", first);
+      if (are_matrices) check_chain("gate_weight", first, "down_weight", last);
+      break;
   }
-  TORCH_CHECK(weight.dim() == 1 || weight.dim() == 2, "weight must be [N, K] or [K], but got ",
-              describe(weight));
-  return general_linear(input, weight, given_bias, activation, residual);
 }
 
-// Backends without kernels of ours, nested tensors, torch.func and the older vmap.
-TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) { register_compositions(m); }
-TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeImplicitAutogradNestedTensor, m) {
-  register_compositions(m);
+bool is_ordinary(const Block& block) {
+  return is_native(block.input) && is_native(or_undefined(block.residual)) &&
+         std::ranges::all_of(block.layers(), [](const Layer* layer) {
+           return layer == nullptr || is_ordinary_layer(layer->weight, or_undefined(layer->bias));
+         });
 }
-TORCH_LIBRARY_IMPL(torch_ltmatmul, FuncTorchDynamicLayerFrontMode, m) { register_compositions(m); }
-TORCH_LIBRARY_IMPL(torch_ltmatmul, Batched, m) { register_compositions(m); }
+
+Tensor hidden_by_layers(
+    const Block& block,
+    c10::function_ref<Tensor(const Layer&, std::string_view activation)> apply) {
+  Tensor first = apply(block.first, block.activation);
+  return block.kind == BlockKind::kMlp ? std::move(first) : first * apply(*block.up, "none");
+}
+
+Tensor call::block(const Block& block) {
+  const auto& [kind, input, first, up, last, activation, residual, recompute, fp8] = block;
+  if (kind == BlockKind::kMlp) {
+    return op_like<mlp_op<composed_block>>("lt_mlp").call(input, first.weight, first.bias,
+                                                          last.weight, last.bias, activation,
+                                                          residual, recompute, fp8);
+  }
+  return op_like<gated_mlp_op<composed_block>>("lt_gated_mlp")
+      .call(input, first.weight, up->weight, last.weight, activation, residual, first.bias,
+            up->bias, last.bias, recompute, fp8);
+}
+
+TensorTriple call::gated_forward(const Block& block, bool keep) {
+  return op_like<ops::gated_forward>("_gated_forward")
+      .call(block.input, block.first.weight, block.first.bias, block.up->weight, block.up->bias,
+            block.activation, keep);
+}
+
+TensorPair call::gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
+                                const Tensor& up, std::string_view activation, int64_t policy) {
+  return op_like<gated_backward>("_gated_backward")
+      .call(grad, down_weight, gate, up, activation, policy);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
+  define(m,
+         "lt_mlp(Tensor input, Tensor weight1, Tensor? bias1, Tensor weight2, Tensor? bias2, "
+         "str activation='gelu', Tensor? residual=None, *, bool recompute=False, str? fp8=None) -> "
+         "Tensor");
+  define(
+      m,
+      "lt_gated_mlp(Tensor input, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
+      "str activation='silu', Tensor? residual=None, Tensor? gate_bias=None, Tensor? up_bias=None, "
+      "Tensor? down_bias=None, *, bool recompute=False, str? fp8=None) -> Tensor");
+  define(m,
+         "_gated_forward(Tensor input, Tensor gate_weight, Tensor? gate_bias, Tensor up_weight, "
+         "Tensor? up_bias, str activation, bool keep) -> (Tensor hidden, Tensor gate, Tensor up)");
+  define(m,
+         "_gated_backward(Tensor grad, Tensor down_weight, Tensor gate, Tensor up, str activation, "
+         "int policy) -> (Tensor grad_gate, Tensor grad_up)");
+}
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) {
+  m.impl("_gated_forward", gated_forward);
+  m.impl("_gated_backward", gated_backward);
+}
+
+LTMATMUL_IMPL_COMPOSED(m, impl_blocks<composed_block>(m))
 
 }  // namespace ltmatmul::ops

@@ -6,6 +6,8 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/pow.h>
+#include <ATen/ops/rsub.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/threshold_backward.h>
 
@@ -14,20 +16,23 @@
 namespace ltmatmul::ops {
 namespace {
 
-Tensor bit_positions(const Tensor& like) { return at::arange(8, like.options().dtype(at::kByte)); }
+// Masks are packed by arithmetic, because ONNX has few bitwise ops.
+Tensor bit_values(const Tensor& like) {
+  return at::pow(2, at::arange(8, like.options().dtype(at::kLong)));
+}
 
 Tensor masked(const Tensor& grad, const Tensor& mask) {
-  const Tensor bits = mask.unsqueeze(-1).bitwise_right_shift(bit_positions(mask)).bitwise_and(1);
-  return grad.masked_fill(bits.flatten(-2).narrow(-1, 0, grad.size(-1)).eq(0), 0);
+  const Tensor bits = mask.to(at::kLong).unsqueeze(-1).div(bit_values(mask), "floor").remainder(2);
+  return grad.masked_fill(bits.flatten(-2).slice_symint(-1, 0, grad.sym_size(-1)).eq(0), 0);
 }
 
 Tensor widened(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
 
-// at::silu_backward has no derivative of its own.
+// at::silu_backward has no derivative of its own, and C++'s `1 - s` works in place.
 Tensor silu_derivative(const Tensor& grad, const Tensor& pre) {
   const Tensor x = widened(pre);
   const Tensor s = x.sigmoid();
-  return (grad * s * (1 + x * (1 - s))).to(grad.scalar_type());
+  return (grad * s * (1 + x * at::rsub(s, 1))).to(grad.scalar_type());
 }
 
 struct ActivationRow {
@@ -103,11 +108,12 @@ TensorPair gate_derivatives(const Tensor& grad, const Tensor& gate, const Tensor
 }
 
 Tensor pack_mask(const Tensor& passes) {
-  const int64_t bytes = lt::mask_bytes(passes.size(-1));
-  const Tensor bits = at::constant_pad_nd(passes.to(at::kByte), {0, 8 * bytes - passes.size(-1)});
-  return bits.unflatten(-1, {bytes, 8})
-      .bitwise_left_shift(bit_positions(passes))
-      .sum(-1, false, at::kByte)
+  const c10::SymInt columns = passes.sym_size(-1);
+  const c10::SymInt bytes = lt::mask_bytes(columns);
+  const Tensor bits = at::constant_pad_nd_symint(passes.to(at::kLong), {0, bytes * 8 - columns});
+  return (bits.unflatten_symint(-1, {bytes, 8}) * bit_values(passes))
+      .sum(-1)
+      .to(at::kByte)
       .contiguous();
 }
 

@@ -4,22 +4,6 @@
 #include <ATen/core/grad_mode.h>
 
 namespace ltmatmul::ops {
-namespace {
-
-bool batches_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
-  for (auto i = a.rbegin(), j = b.rbegin(); i != a.rend() && j != b.rend(); ++i, ++j) {
-    if (*i != *j && *i != 1 && *j != 1) return false;
-  }
-  return true;
-}
-
-void check_given_if_read(const char* name, const Tensor& tensor, bool read,
-                         const lt::EpilogueInfo& epilogue) {
-  TORCH_CHECK_VALUE(tensor.defined() == read, "epilogue '", epilogue.name,
-                    read ? "' needs " : "' takes no ", name, ", but got ", describe(tensor));
-}
-
-}  // namespace
 
 std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
@@ -83,67 +67,24 @@ void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
   check_broadcasts("residual", residual, with_last_size(input, weight.sym_size(0)));
 }
 
-const lt::EpilogueInfo& parse_epilogue(std::string_view name) {
-  for (const auto& row : lt::kEpilogues) {
-    if (row.name == name) return row;
-  }
-  std::string names;
-  for (const auto& row : lt::kEpilogues) names.append(row.name).append(", ");
-  C10_THROW_ERROR(ValueError, c10::str("epilogue must be one of ", names, "but got '", name, "'"));
+bool is_transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
+                                             c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::FuncTorchGradWrapper});
+  return tensor.key_set().has_any(kTransforms);
 }
 
-MatmulSizes check_matmul_sizes(const MatmulOperands& operands, const lt::EpilogueInfo& epilogue) {
-  const auto& [a, b, bias, aux, c] = operands;
-  const auto batch_of = [](const Tensor& matrix) {
-    return matrix.sym_sizes().slice(0, matrix.dim() - 2);
-  };
-  TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2 && a.sym_size(-1) == b.sym_size(-2) &&
-                  batches_broadcast(batch_of(a), batch_of(b)),
-              "a [..., M, K] and b [..., K, N] do not match: got ", describe(a), " and ",
-              describe(b));
-  const at::SymDimVector batch = at::infer_size_symdimvector(batch_of(a), batch_of(b));
-  const auto batched = [&](std::initializer_list<c10::SymInt> last) {
-    at::SymDimVector sizes = batch;
-    sizes.append(last);
-    return sizes;
-  };
-  const c10::SymInt m = a.sym_size(-2);
-  const c10::SymInt n = b.sym_size(-1);
-
-  MatmulSizes sizes{batched({m, n})};
-  if (epilogue.aux != lt::Aux::kUnused) {
-    sizes.aux = batched({m, epilogue.has_mask() ? lt::mask_bytes(n) : n});
-  }
-  if (epilogue.writes_sum()) sizes.sums = batched({epilogue.vector == lt::Vector::kSumOfA ? m : n});
-
-  check_given_if_read("bias", bias, epilogue.adds_bias(), epilogue);
-  check_given_if_read("aux", aux, epilogue.aux == lt::Aux::kRead, epilogue);
-  TORCH_CHECK(!bias.defined() || (bias.dim() >= 1 && bias.sym_size(-1) == n),
-              "bias [..., N] and b [..., K, N] do not match: got ", describe(bias), " and ",
-              describe(b));
-  check_broadcasts("bias", bias, batched({n}));
-  check_broadcasts("c", c, sizes.out);
-  TORCH_CHECK(!aux.defined() || (aux.sym_sizes() == c10::SymIntArrayRef(sizes.aux) &&
-                                 (aux.scalar_type() == at::kByte) == epilogue.has_mask()),
-              "epilogue '", epilogue.name, "' needs aux to be ",
-              epilogue.has_mask() ? "a uint8 mask " : "the pre-activation ",
-              c10::SymIntArrayRef(sizes.aux), ", but got ", describe(aux));
-  return sizes;
+bool is_native(const Tensor& tensor) {
+  if (!tensor.defined()) return true;
+  return (tensor.is_cuda() || tensor.is_cpu() || tensor.is_meta()) &&
+         is_served(tensor.scalar_type()) && !tensor.is_nested() &&
+         tensor.layout() == at::kStrided && !is_transformed(tensor) &&
+         !tensor._fw_grad(0).defined();
 }
 
-ScalarType checked_out_dtype(const Tensor& a, std::optional<ScalarType> out_dtype) {
-  if (a.itemsize() == 1 && a.is_floating_point()) {
-    const ScalarType dtype = out_dtype.value_or(at::kBFloat16);
-    TORCH_CHECK(is_16_bit(dtype) || dtype == at::kFloat || is_fp8(dtype),
-                "out_dtype must be FP8, bfloat16, float16 or float32, but got ", name_of(dtype),
-                " for ", describe(a));
-    return dtype;
-  }
-  const ScalarType dtype = out_dtype.value_or(a.scalar_type());
-  TORCH_CHECK(dtype == a.scalar_type() || (dtype == at::kFloat && is_16_bit(a.scalar_type())),
-              "out_dtype must be the inputs' dtype, or float32 for 16-bit inputs, but got ",
-              name_of(dtype), " for ", describe(a));
-  return dtype;
+bool is_ordinary_layer(const Tensor& weight, const Tensor& bias) {
+  return is_native(weight) && is_native(bias) && weight.dim() == 2 &&
+         (!bias.defined() || (bias.dim() == 1 && bias.sym_size(0) == weight.sym_size(0)));
 }
 
 }  // namespace ltmatmul::ops

@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "lt/epilogue.h"
 #include "ops/core/types.h"
 
 namespace ltmatmul::ops {
@@ -21,6 +20,12 @@ void check_broadcasts(const char* name, const Tensor& tensor, c10::SymIntArrayRe
 void check_same_sizes(const char* name, const Tensor& tensor, const char* other_name,
                       const Tensor& other);
 
+inline void check_alike(const char* name, const Tensor& tensor, const char* other_name,
+                        const Tensor& other) {
+  check_same_kind(name, tensor, other_name, other);
+  check_same_sizes(name, tensor, other_name, other);
+}
+
 void check_bias(const Tensor& bias, const Tensor& weight);
 void check_chain(const char* name, const Tensor& weight, const char* next_name, const Tensor& next);
 void check_constant(const char* name, const Tensor& scale);
@@ -28,21 +33,14 @@ void check_constant(const char* name, const Tensor& scale);
 void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                   const Tensor& residual);
 
-// The sizes of a batched GEMM's outputs. Those that its epilogue does not touch are {0}.
-struct MatmulSizes {
-  at::SymDimVector out, aux{0}, sums{0};
-};
+// Whether the tensor is a wrapper of torch.func or of the older vmap.
+bool is_transformed(const Tensor& tensor);
 
-struct MatmulOperands {
-  const Tensor &a, &b;
-  const Tensor &bias, &aux, &c;  // may be undefined
-};
+// A dense floating-point tensor on the CPU, CUDA or meta device, with no forward-mode tangent and
+// outside any torch.func transform. An undefined tensor counts as one.
+bool is_native(const Tensor& tensor);
 
-const lt::EpilogueInfo& parse_epilogue(std::string_view name);
-
-// Checks sizes, and that the epilogue gets the operands that it reads.
-MatmulSizes check_matmul_sizes(const MatmulOperands& operands, const lt::EpilogueInfo& epilogue);
-
-ScalarType checked_out_dtype(const Tensor& a, std::optional<ScalarType> out_dtype);
+// Whether all are native, with a weight [N, K] and a bias [N].
+bool is_ordinary_layer(const Tensor& weight, const Tensor& bias);
 
 }  // namespace ltmatmul::ops

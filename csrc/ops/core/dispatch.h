@@ -1,41 +1,34 @@
-// Calls to our ops through the dispatcher, so that tracing and fake tensors see them.
+// Our ops in PyTorch's dispatcher. Names with an underscore are private to the package. Ops call
+// one another through the functions in `call`, so that tracing and fake tensors see them.
 #pragma once
 
-#include "ops/core/types.h"
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
-namespace ltmatmul::ops::call {
+#include <string>
 
-Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias = std::nullopt,
-              std::string_view activation = "none", const MaybeTensor& residual = std::nullopt);
+namespace ltmatmul::ops {
 
-Tensor linear_fp8(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                  std::string_view activation, const MaybeTensor& residual,
-                  const MaybeTensor& weight_scale, const MaybeTensor& input_scale,
-                  std::string_view scaling, std::optional<ScalarType> out_dtype,
-                  std::optional<ScalarType> grad_dtype, std::optional<bool> fast_accum);
+inline void define(torch::Library& m, const char* schema) {
+  m.def(schema, {at::Tag::pt2_compliant_tag});
+}
 
-Tensor mlp(const Tensor& input, const Tensor& weight1, const MaybeTensor& bias1,
-           const Tensor& weight2, const MaybeTensor& bias2, std::string_view activation,
-           const MaybeTensor& residual, bool recompute, std::optional<std::string_view> fp8);
+// The handle of the op whose signature `kFunction` has. The slow lookup is made once.
+template <auto& kFunction>
+const auto& op_like(const char* name) {
+  static const auto handle =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow((std::string("torch_ltmatmul::") + name).c_str(), "")
+          .typed<std::remove_reference_t<decltype(kFunction)>>();
+  return handle;
+}
 
-Tensor gated_mlp(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
-                 const Tensor& down_weight, std::string_view activation,
-                 const MaybeTensor& residual, const MaybeTensor& gate_bias,
-                 const MaybeTensor& up_bias, const MaybeTensor& down_bias, bool recompute,
-                 std::optional<std::string_view> fp8);
+// Registers `impl(m)` for the calls that no kernel of ours serves: on other back ends, on nested
+// tensors, and under torch.func or the older vmap.
+#define LTMATMUL_IMPL_COMPOSED(m, impl)                                                  \
+  TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) { impl; }             \
+  TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeImplicitAutogradNestedTensor, m) { impl; } \
+  TORCH_LIBRARY_IMPL(torch_ltmatmul, FuncTorchDynamicLayerFrontMode, m) { impl; }        \
+  TORCH_LIBRARY_IMPL(torch_ltmatmul, Batched, m) { impl; }
 
-TensorPair linear_forward(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                          std::string_view activation, const MaybeTensor& residual, bool mask);
-
-TensorTriple linear_backward(const Tensor& grad, const MaybeTensor& input,
-                             const MaybeTensor& weight, const MaybeTensor& saved,
-                             std::string_view activation, bool bias_grad,
-                             ScalarType parameter_dtype, const MaybeTensor& next_weight,
-                             const MaybeTensor& addend, bool transposed, int64_t policy);
-
-Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTensor& up);
-
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation);
-
-}  // namespace ltmatmul::ops::call
+}  // namespace ltmatmul::ops

@@ -97,7 +97,7 @@ Policy backward_policy(int64_t forward) {
   return std::bit_cast<Policy>(settings);
 }
 
-TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
+TORCH_LIBRARY(torch_ltmatmul, m) {
   m.def("_force_routes(str[] names) -> ()", force_routes);
   m.def("_route_names() -> str[]", route_names);
   m.def("_set_switch(str name, bool on) -> ()", set_switch);

@@ -2,6 +2,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include <limits>
@@ -48,48 +49,44 @@ Tensor checked_scale(const char* name, const Tensor& scale, const Tensor& operan
   return natural;
 }
 
-Tensor spread_scale(const Tensor& scale, int64_t rows, int64_t columns) {
-  const Grain grain = grain_of(scale, rows, columns);
-  if (grain <= Grain::kRow) return scale;
-  const auto repeat = [](const Tensor& blocks, int64_t dim, int64_t size) {
-    return blocks.repeat_interleave(kScaleBlock, dim).narrow(dim, 0, size);
+Tensor spread_scale(const Tensor& scale, const Tensor& matrix) {
+  if (scale.dim() < 2) return scale;
+  const auto repeated = [&](const Tensor& blocks, int64_t dim) {
+    const Tensor index = at::arange(matrix.sym_size(dim), matrix.options().dtype(at::kLong));
+    return blocks.index_select(blocks.dim() + dim, index.div(kScaleBlock, "floor"));
   };
-  return repeat(grain == Grain::k128x128 ? repeat(scale, -2, rows) : scale, -1, columns);
+  // Repeating a lone block is harmless, so a trace need not ask whether there is only one.
+  const auto known = [](const c10::SymInt& a, const c10::SymInt& b) {
+    return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+  };
+  const c10::SymInt given = scale.sym_size(-2);
+  const c10::SymInt rows = matrix.sym_size(-2);
+  const bool by_blocks = !known(given, 1) && (known(given, blocks_in(rows)) || given != rows);
+  const Tensor of_rows = by_blocks ? repeated(scale, -2) : scale;
+  return known(scale.sym_size(-1), 1) ? of_rows : repeated(of_rows, -1);
 }
 
-Tensor stock_scale_for(const Tensor& matrix, Grain grain, ScalarType fp8) {
-  const int64_t rows = matrix.size(0);
-  const int64_t columns = matrix.size(1);
-  const at::SymDimVector sizes = scale_sizes(grain, rows, columns);
-  const Tensor magnitudes = matrix.abs().to(at::kFloat);
-  Tensor largest;
-  if (matrix.numel() == 0) {
-    largest = magnitudes.new_zeros_symint(sizes);
-  } else if (grain <= Grain::kRow) {
-    largest = grain == Grain::kRow ? magnitudes.amax(1, true) : magnitudes.amax().unsqueeze(0);
-  } else {
-    const int64_t height = grain == Grain::k1x128 ? 1 : kScaleBlock;
-    largest =
-        at::constant_pad_nd(magnitudes, {0, -columns & (kScaleBlock - 1), 0, -rows & (height - 1)})
-            .unflatten(1, {-1, kScaleBlock})
-            .unflatten(0, {-1, height})
-            .amax({1, 3});
-  }
-  return (largest / largest_finite(fp8)).clamp_min(std::numeric_limits<float>::min());
+Tensor filled_up(const Tensor& matrix, int64_t height, int64_t width) {
+  const c10::SymInt rows = matrix.sym_size(0);
+  const c10::SymInt columns = matrix.sym_size(1);
+  return at::constant_pad_nd_symint(
+      matrix, {0, round_up(columns, width) - columns, 0, round_up(rows, height) - rows});
 }
 
-Tensor stock_to_fp8(const Tensor& values, const Tensor& scale, ScalarType fp8) {
+Tensor largest_of(const Tensor& magnitudes) {
+  const bool has_elements = magnitudes.sym_size(-1).maybe_as_int().value_or(0) > 0;
+  return (has_elements ? magnitudes : at::constant_pad_nd(magnitudes, {0, 1})).amax(-1, true);
+}
+
+Tensor saturated(const Tensor& values, const Tensor& scale, ScalarType fp8) {
   const Tensor scaled = values.to(at::kFloat) / scale;
   return scaled.clamp(-largest_finite(fp8), largest_finite(fp8))
-      .masked_fill_(scaled.isinf(), std::numeric_limits<float>::quiet_NaN())
-      .to(fp8);
+      .masked_fill(scaled.isinf(), std::numeric_limits<float>::quiet_NaN());
 }
 
 Tensor stock_dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype) {
   const ScalarType wide = at::toOpMathType(dtype);
-  return (data.to(wide) * spread_scale(scale, data.size(-2), data.size(-1)).to(wide))
-      .to(dtype)
-      .contiguous();
+  return (data.to(wide) * spread_scale(scale, data).to(wide)).to(dtype).contiguous();
 }
 
 }  // namespace ltmatmul::ops

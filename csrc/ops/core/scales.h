@@ -1,5 +1,6 @@
 // FP8 matrices with their scales in the natural layout: [1], [rows, 1], or one for each block.
-// A real value is the stored value times its scale. Everything here is plain ATen.
+// A real value is the stored value times its scale. Everything here is plain ATen, without
+// in-place ops and on symbolic sizes, so that it can be traced.
 #pragma once
 
 #include "common/fp8_types.h"
@@ -29,13 +30,18 @@ inline Grain grain_of(const Quantized& matrix) {
 // An undefined scale passes for an operand that is not FP8.
 Tensor checked_scale(const char* name, const Tensor& scale, const Tensor& operand);
 
-// The scale of each element of a matrix [rows, columns], in a shape that broadcasts to it.
-Tensor spread_scale(const Tensor& scale, int64_t rows, int64_t columns);
+// The scale of each of the matrix's elements, in a shape that broadcasts to it.
+Tensor spread_scale(const Tensor& scale, const Tensor& matrix);
 
-Tensor stock_scale_for(const Tensor& matrix, Grain grain, ScalarType fp8);
+// With zeros after the last row and column, up to multiples of `height` and `width`.
+Tensor filled_up(const Tensor& matrix, int64_t height, int64_t width);
 
-// values / scale, saturated. An infinite quotient becomes NaN, so that saturation cannot hide it.
-Tensor stock_to_fp8(const Tensor& values, const Tensor& scale, ScalarType fp8);
+// The maximum of each row of magnitudes, as a column. That of an empty row is zero.
+Tensor largest_of(const Tensor& magnitudes);
+
+// values / scale in float32, within the range of `fp8`. An infinite quotient becomes NaN, so that
+// saturation cannot hide it.
+Tensor saturated(const Tensor& values, const Tensor& scale, ScalarType fp8);
 
 Tensor stock_dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype);
 

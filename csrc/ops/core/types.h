@@ -17,7 +17,6 @@ using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
-using MatmulOutputs = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 // An absent tensor arrives as nullopt from Python, and may be an undefined one from C++.
 inline const Tensor& or_undefined(const MaybeTensor& tensor) {
@@ -49,7 +48,7 @@ inline std::string name_of(ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
-// The product of all sizes but the last.
+// All sizes but the last, multiplied.
 inline c10::SymInt rows_of(const Tensor& tensor) {
   c10::SymInt rows = 1;
   for (int64_t i = 0; i + 1 < tensor.dim(); ++i) rows *= tensor.sym_size(i);
@@ -67,9 +66,30 @@ inline Tensor new_empty(const Tensor& like, c10::SymIntArrayRef sizes, ScalarTyp
   return like.new_empty_symint(sizes, like.options().dtype(dtype));
 }
 
+inline Tensor empty_rows(const Tensor& like, const c10::SymInt& columns) {
+  return new_empty(like, with_last_size(like, columns), like.scalar_type());
+}
+
+inline Tensor only_if(bool condition, const Tensor& tensor) {
+  return condition ? tensor : Tensor();
+}
+
 // [..., C] as [rows, C]. Unlike a size of -1, this also serves empty tensors.
 inline Tensor as_rows(const Tensor& tensor) {
   return tensor.reshape_symint({rows_of(tensor), tensor.sym_size(-1)});
 }
+
+// A layer's parameters as the GEMMs read them, and as they are trained. The two differ under
+// autocast, where gradients bypass the cast so that the GEMM can write them in fp32.
+struct Layer {
+  const Tensor& weight;
+  const MaybeTensor& bias;
+  const Tensor& trained_weight = weight;
+  const MaybeTensor& trained_bias = bias;
+
+  [[nodiscard]] bool trains() const {
+    return trained_weight.requires_grad() || or_undefined(trained_bias).requires_grad();
+  }
+};
 
 }  // namespace ltmatmul::ops

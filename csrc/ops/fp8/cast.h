@@ -30,19 +30,18 @@ struct CastRequest {
 };
 
 // The data's rows are filled up with zeros to a multiple of 16. Block scales have the strides that
-// cuBLASLt reads.
+// cuBLASLt reads. Transposed ones have unused columns, up to a multiple of four: their number
+// follows the token count, and if it could be 1, torch.compile would compile again on each side of
+// 128 tokens.
 struct CastResult {
   Quantized straight, transposed;
   Tensor sums;
 };
 using CastResults = std::array<CastResult, 2>;  // the second is kGateBackward's
 
-// Calls the op.
+namespace call {
 CastResults cast_fp8(at::TensorList operands, const CastRequest& request);
-
-// Transposed block scales have unused columns, up to a multiple of four. Their number follows the
-// token count, and if it could be 1, torch.compile would compile again on each side of 128 tokens.
-Quantized without_padding(const Quantized& matrix);
+}  // namespace call
 
 using Allocator =
     c10::function_ref<Tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, ScalarType)>;

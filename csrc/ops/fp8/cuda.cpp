@@ -4,12 +4,10 @@
 #include <span>
 
 #include "lt/error.h"
-#include "ops/core/dispatch.h"
-#include "ops/fp8/cast.h"
-#include "ops/fp8/network.h"
-#include "ops/fp8/steps.h"
+#include "ops/fp8/linear.h"
 #include "ops/gemm/decode.h"
-#include "ops/linear/forward_cuda.h"
+#include "ops/linear/cuda.h"
+#include "ops/linear/linear.h"
 #include "ops/routes/choice.h"
 #include "ops/routes/rules.h"
 
@@ -73,6 +71,14 @@ Tensor cuda_dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype
   return dequantized(Context(data.device()), matrix_of(data, Order::kRowMajor), scale, dtype).owner;
 }
 
+// Drops the unused columns of transposed block scales.
+Quantized without_padding(const Quantized& matrix) {
+  const c10::SymInt blocks = blocks_in(matrix.data.sym_size(1));
+  if (matrix.scale.dim() < 2 || matrix.scale.sym_size(1) <= blocks || matrix.scale.numel() == 1)
+    return matrix;
+  return {matrix.data, matrix.scale.narrow_symint(1, 0, blocks)};
+}
+
 TensorPair cuda_gemm(const Fp8Gemm& args) {
   constexpr std::array kOps{"forward", "grad_input", "grad_weight"};
   const Context context(args.a.data.device(), backward_policy(args.policy));
@@ -131,9 +137,28 @@ Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor&
                             {preferred, context.policy().fp8})[0]);
 }
 
+bool leaves_input_unquantized(const CheckedLinearFp8& checked) {
+  const auto& [input, layer, residual, settings, input_scale, weight_scale] = checked;
+  if (settings.input == Grain::kNone) return true;
+  const Policy policy = current_policy();
+  return is_fp8(layer.weight.scalar_type()) && !input_scale.defined() &&
+         settings.out_dtype == input.scalar_type() &&
+         spares_input_cast(policy, rows_of(input).expect_int()) &&
+         decodes(policy, input, {layer.weight, weight_scale});
+}
+
+Tensor cuda_linear_fp8(const LinearFp8Args& args) {
+  const CheckedLinearFp8 checked(args);
+  if (!leaves_input_unquantized(checked)) return quantized_forward(checked);
+  const Tensor out = weight_only_forward(checked);
+  if (checked.residual.defined()) out.add_(checked.residual);
+  return as_dtype(out, checked.settings.out_dtype);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
+  m.impl("lt_linear_fp8", linear_fp8_op<cuda_linear_fp8>);
   m.impl("_cast_fp8", cast_op<cuda_cast>);
   m.impl("_gemm_fp8", gemm_fp8_op<cuda_gemm>);
   m.impl("_dequantize_rows", cuda_dequantize);

@@ -1,11 +1,54 @@
+#include "ops/linear/autograd.h"
+
 #include <torch/library.h>
 
-#include "ops/blocks/composed.h"
 #include "ops/core/activations.h"
-#include "ops/core/autograd.h"
-#include "ops/core/dispatch.h"
+#include "ops/core/autocast.h"
+#include "ops/linear/linear.h"
 
 namespace ltmatmul::ops {
+namespace {
+
+Tensor sum_of_defined(const Tensor& a, const Tensor& b) {
+  if (a.defined() && b.defined()) return a + b;
+  return a.defined() ? a : b;
+}
+
+LayerGradients composed_backward(const LayerBackward& args, const Memo& memo) {
+  Tensor grad = args.grad;
+  if (grad.defined()) {
+    if (args.next_weight.defined()) grad = call::linear(grad, args.next_weight.t());
+    grad = apply_derivative(grad, args.saved, args.activation);
+  }
+  grad = sum_of_defined(grad, args.grad_saved);
+  if (!grad.defined()) return {args.addend, {}, {}};
+
+  auto [grad_input, grad_weight, grad_bias] = LayerGradients();
+  if (args.weight.defined()) {
+    grad_input = sum_of_defined(call::linear(grad, args.weight.t()), args.addend);
+  }
+  if (memo.wants_weight(args.layer)) {
+    grad_weight = call::linear(as_rows(grad).t(), as_rows(args.input).t());
+  }
+  if (memo.wants_bias(args.layer)) grad_bias = as_rows(grad).sum(0);
+  return {grad_input, grad_weight, grad_bias};
+}
+
+}  // namespace
+
+LayerGradients layer_backward(const LayerBackward& args, const Memo& memo, bool composed) {
+  const bool weight = memo.wants_weight(args.layer);
+  const bool bias = memo.wants_bias(args.layer);
+  if (!args.weight.defined() && !weight && !bias) return {};
+  if (composed) return composed_backward(args, memo);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  auto [grad_input, grad_weight, grad_bias] = call::linear_backward(
+      copied_in_graph(args.grad), or_nullopt(only_if(weight, args.input)), or_nullopt(args.weight),
+      or_nullopt(args.saved), name_of(args.activation), bias, memo.parameter_dtype(),
+      or_nullopt(args.next_weight), or_nullopt(args.addend), memo.is_transposed(args.layer),
+      memo.policy());
+  return {std::move(grad_input), std::move(grad_weight), std::move(grad_bias)};
+}
 
 struct LinearFunction : torch::autograd::Function<LinearFunction> {
   static constexpr bool is_traceable = true;
@@ -17,7 +60,7 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const bool needs_derivative =
         activation != Activation::kNone && (input.requires_grad() || layer.trains());
-    const bool output_serves = activation == Activation::kRelu && !residual;
+    const bool output_serves = activation == Activation::kRelu && !or_undefined(residual).defined();
 
     variable_list outputs;
     if (needs_derivative && !output_serves) {
@@ -51,37 +94,36 @@ struct LinearFunction : torch::autograd::Function<LinearFunction> {
 
 Tensor tracked_linear(const Tensor& input, const Layer& layer, std::string_view activation,
                       const MaybeTensor& residual) {
+  if (!needs_tracking(input) && !needs_tracking(layer) && !needs_tracking(residual)) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return call::linear(input, layer.weight, layer.bias, activation, residual);
+  }
   Tensor out = linear_detour(input, layer.weight, layer.bias, activation, residual);
   if (out.defined()) return out;
-  if (at::GradMode::is_enabled() &&
-      (input.requires_grad() || layer.trains() || is_tracked(residual))) {
-    return LinearFunction::apply(input, layer.trained_weight, layer.trained_bias,
-                                 or_nullopt(or_undefined(residual)), layer,
-                                 parse_activation(activation))[0];
-  }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::linear(input, layer.weight, layer.bias, activation, residual);
+  return LinearFunction::apply(input, layer.trained_weight, layer.trained_bias, residual, layer,
+                               parse_activation(activation))[0];
 }
 
 namespace {
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
               std::string_view activation, const MaybeTensor& residual) {
-  // Inference goes straight to the device's kernel, which makes its own checks.
-  const auto needs_tracking = [recording = at::GradMode::is_enabled()](const Tensor& tensor) {
-    return tensor.defined() && ((recording && tensor.requires_grad()) ||
-                                tensor._fw_grad(0).defined() || tensor.is_nested());
-  };
-  if (needs_tracking(input) || needs_tracking(weight) || needs_tracking(or_undefined(bias)) ||
-      needs_tracking(or_undefined(residual))) {
-    return tracked_linear(input, {weight, bias}, activation, residual);
-  }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::linear(input, weight, bias, activation, residual);
+  return tracked_linear(input, {weight, bias}, activation, residual);
+}
+
+template <c10::DeviceType kDevice>
+Tensor cast_linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                   std::string_view activation, const MaybeTensor& residual) {
+  const Caster cast(kDevice);
+  return cast.with_residual(input, residual, [&](const Tensor& x, const MaybeTensor& addend) {
+    return tracked_linear(x, cast.layer({weight, bias}).view(), activation, addend);
+  });
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) { m.impl("lt_linear", linear); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) { m.impl("lt_linear", cast_linear<at::kCPU>); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCUDA, m) { m.impl("lt_linear", cast_linear<at::kCUDA>); }
 
 }  // namespace ltmatmul::ops

@@ -4,6 +4,8 @@
 
 #include "lt/error.h"
 #include "ops/core/activations.h"
+#include "ops/core/checks.h"
+#include "ops/linear/cuda.h"
 #include "ops/routes/choice.h"
 #include "ops/routes/multiply.h"
 #include "ops/routes/padding.h"
@@ -239,8 +241,33 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
   return {to_input.out.owner, input && transposed ? grad_weight.t() : grad_weight, grad_bias};
 }
 
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
+                         std::string_view activation) {
+  return run_gate_backward(Context(gate.device()), grad, gate, up, parse_activation(activation));
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) { m.impl("_linear_backward", linear_backward); }
+TensorPair run_gate_backward(const Context& context, const Tensor& grad, const Tensor& gate,
+                             const Tensor& up, Activation activation) {
+  check_alike("grad", grad, "gate", gate);
+  check_alike("up", up, "gate", gate);
+  const Matrix grad_rows = matrix_of(grad, Order::kRowMajor);
+  const Matrix gate_rows = matrix_of(gate, Order::kRowMajor);
+  const Matrix up_rows = matrix_of(up, Order::kRowMajor);
+  Matrix grad_gate = matrix_of(context.empty(gate.sizes(), gate.scalar_type()));
+  Matrix grad_up = matrix_of(context.empty(gate.sizes(), gate.scalar_type()));
+  lt::require(kernels::gate_backward(
+                  {gate_rows.extent(), activation, grad_rows.as_rows(), gate_rows.as_rows(),
+                   up_rows.as_rows(), grad_gate.as_rows(), grad_up.as_rows()},
+                  context.queue()),
+              "the gate-backward kernel");
+  return {std::move(grad_gate.owner), std::move(grad_up.owner)};
+}
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
+  m.impl("_linear_backward", linear_backward);
+  m.impl("_gate_backward", gate_backward);
+}
 
 }  // namespace ltmatmul::ops

@@ -1,11 +1,11 @@
-#include "ops/linear/forward_cuda.h"
-
+// A layer's forward on CUDA.
 #include <torch/library.h>
 
 #include "lt/error.h"
-#include "ops/blocks/composed.h"
 #include "ops/core/activations.h"
 #include "ops/core/checks.h"
+#include "ops/linear/cuda.h"
+#include "ops/linear/linear.h"
 #include "ops/routes/choice.h"
 #include "ops/routes/multiply.h"
 #include "ops/routes/padding.h"
@@ -112,6 +112,11 @@ TensorPair linear_forward(const Tensor& input, const Tensor& weight, const Maybe
                          mask ? Keep::kMask : Keep::kPreActivation);
 }
 
+Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTensor& up) {
+  check_alike("up", or_undefined(up), "gate", pre);
+  return run_activate(Context(pre.device()), pre, parse_activation(activation), or_undefined(up));
+}
+
 }  // namespace
 
 TensorPair run_layer(const Context& context, Gemm& gemm, LayerOutput output) {
@@ -158,9 +163,26 @@ TensorPair run_linear(const Context& context, const Tensor& input, const Tensor&
   return run_layer(context, gemm, std::move(output));
 }
 
+Tensor run_activate(const Context& context, const Tensor& pre, Activation activation,
+                    const Tensor& up) {
+  const Matrix factor = matrix_of(up, Order::kRowMajor);
+  const Matrix input = matrix_of(pre, Order::kRowMajor);
+  Matrix out = matrix_of(context.empty(pre.sizes(), pre.scalar_type()));
+  lt::require(kernels::activate({.extent = input.extent(),
+                                 .activation = activation,
+                                 .input = input.as_rows(),
+                                 .other = factor.as_rows(),
+                                 .gated = static_cast<bool>(factor),
+                                 .out = out.as_rows()},
+                                context.queue()),
+              "the activation kernel");
+  return std::move(out.owner);
+}
+
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("lt_linear", linear);
   m.impl("_linear_forward", linear_forward);
+  m.impl("_activate", activate);
 }
 
 }  // namespace ltmatmul::ops

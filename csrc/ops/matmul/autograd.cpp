@@ -2,8 +2,8 @@
 #include <ATen/TensorOperators.h>
 #include <torch/library.h>
 
-#include "ops/blocks/composed.h"
 #include "ops/core/activations.h"
+#include "ops/core/autocast.h"
 #include "ops/core/autograd.h"
 #include "ops/matmul/matmul.h"
 
@@ -11,7 +11,7 @@ namespace ltmatmul::ops {
 namespace {
 
 Tensor scaled_product(const Tensor& a, const Tensor& b, const at::Scalar& alpha) {
-  return std::get<0>(matmul_epilogue({.a = a, .b = b, .alpha = alpha}));
+  return std::get<0>(call::matmul_epilogue({.a = a, .b = b, .alpha = alpha}));
 }
 
 // The gradient of b. If all batches share it, one long product takes the place of their sum.
@@ -38,7 +38,7 @@ struct MatmulFunction : torch::autograd::Function<MatmulFunction> {
     if (gelu)
       keeping.epilogue =
           lt::info(lt::epilogue_of(epilogue.function, lt::Aux::kWritten, epilogue.vector)).name;
-    const auto [out, written, sums, amax] = matmul_epilogue(keeping);
+    const auto [out, written, sums, amax] = call::matmul_epilogue(keeping);
 
     ctx->set_materialize_grads(false);
     ctx->saved_data["epilogue"] = static_cast<int64_t>(epilogue.epilogue);
@@ -103,7 +103,7 @@ MatmulOutputs tracked_matmul(const MatmulArgs& args) {
     check_constant("a scale", *scale);
   if (!tracked || !at::GradMode::is_enabled()) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return matmul_epilogue(args);
+    return call::matmul_epilogue(args);
   }
 
   const lt::EpilogueInfo& info = parse_epilogue(args.epilogue);
@@ -116,10 +116,29 @@ MatmulOutputs tracked_matmul(const MatmulArgs& args) {
           if_written(info.writes_sum(), outputs[2]), outputs[3].detach()};
 }
 
+template <c10::DeviceType kDevice>
+MatmulOutputs cast_matmul(const MatmulArgs& given) {
+  const Caster cast(kDevice);
+  MatmulArgs args = given;
+  args.a = cast(args.a);
+  args.b = cast(args.b);
+  for (Tensor* extra : {&args.bias, &args.aux, &args.c}) {
+    if (extra->defined() && extra->scalar_type() != args.out_dtype) *extra = cast(*extra);
+  }
+  return call::matmul_epilogue(args);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) {
   m.impl("lt_matmul_epilogue", matmul_op<tracked_matmul>);
+}
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) {
+  m.impl("lt_matmul_epilogue", matmul_op<cast_matmul<at::kCPU>>);
+}
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCUDA, m) {
+  m.impl("lt_matmul_epilogue", matmul_op<cast_matmul<at::kCUDA>>);
 }
 
 }  // namespace ltmatmul::ops

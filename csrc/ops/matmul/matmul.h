@@ -1,9 +1,12 @@
 // What all kernels of lt_matmul_epilogue share: its arguments, their checks, and its meaning.
 #pragma once
 
+#include "lt/epilogue.h"
 #include "ops/core/checks.h"
 
 namespace ltmatmul::ops {
+
+using MatmulOutputs = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 // Absent tensors are undefined.
 struct MatmulArgs {
@@ -29,8 +32,26 @@ MatmulOutputs matmul_op(const Tensor& a, const Tensor& b, std::string_view epilo
                   or_undefined(out_scale), alpha, beta, out_dtype, amax, fast_accum});
 }
 
-// Calls the op.
+namespace call {
 MatmulOutputs matmul_epilogue(const MatmulArgs& args);
+}  // namespace call
+
+// The sizes of a batched GEMM's outputs. Those that its epilogue does not touch are {0}.
+struct MatmulSizes {
+  at::SymDimVector out, aux{0}, sums{0};
+};
+
+struct MatmulOperands {
+  const Tensor &a, &b;
+  const Tensor &bias, &aux, &c;  // may be undefined
+};
+
+const lt::EpilogueInfo& parse_epilogue(std::string_view name);
+
+// Checks sizes, and that the epilogue gets the operands that it reads.
+MatmulSizes check_matmul_sizes(const MatmulOperands& operands, const lt::EpilogueInfo& epilogue);
+
+ScalarType checked_out_dtype(const Tensor& a, std::optional<ScalarType> out_dtype);
 
 struct CheckedMatmul {
   explicit CheckedMatmul(const MatmulArgs& args);

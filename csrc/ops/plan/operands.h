@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "ops/core/checks.h"
+#include "ops/matmul/matmul.h"
 
 namespace ltmatmul::ops {
 

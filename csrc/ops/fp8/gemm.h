@@ -1,4 +1,4 @@
-// The GEMM and the dequantisation that FP8 layers are made of, as calls through the dispatcher.
+// The private ops that multiply and dequantise FP8 matrices.
 #pragma once
 
 #include "ops/core/scales.h"
@@ -13,6 +13,7 @@ enum class Role : uint8_t { kForward, kGradInput, kGradWeight };
 struct Fp8Gemm {
   Quantized a, b;
   at::SymDimVector sizes;
+  c10::SymInt depth = 0;  // the terms of each sum without those zeros, for counts of FLOPs
   ScalarType dtype = at::kBFloat16;
   Role role = Role::kForward;
   bool fast_accum = false;
@@ -22,18 +23,17 @@ struct Fp8Gemm {
   bool keep_pre = false;
 };
 
-// The output, and the pre-activation if it is to be kept.
-TensorPair gemm_fp8(const Fp8Gemm& gemm);
-
 // The op's own signature around a kernel that takes the struct.
 template <TensorPair kKernel(const Fp8Gemm&)>
 TensorPair gemm_fp8_op(const Tensor& a, const Tensor& a_scale, const Tensor& b,
                        const Tensor& b_scale, c10::SymIntArrayRef sizes, ScalarType dtype,
                        int64_t role, bool fast_accum, int64_t policy, const MaybeTensor& bias,
-                       const MaybeTensor& residual, int64_t activation, bool keep_pre) {
+                       const MaybeTensor& residual, int64_t activation, bool keep_pre,
+                       c10::SymInt depth) {
   return kKernel({{a, a_scale},
                   {b, b_scale},
                   at::SymDimVector(sizes),
+                  std::move(depth),
                   dtype,
                   static_cast<Role>(role),
                   fast_accum,
@@ -44,6 +44,11 @@ TensorPair gemm_fp8_op(const Tensor& a, const Tensor& a_scale, const Tensor& b,
                   keep_pre});
 }
 
+namespace call {
+
+// The output, and the pre-activation if it is to be kept.
+TensorPair gemm_fp8(const Fp8Gemm& gemm);
+
 // A contiguous matrix. The scale must have passed checked_scale.
 Tensor dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype);
 
@@ -51,7 +56,6 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype);
 Tensor weight_only_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
                           const MaybeTensor& bias);
 
-// Whether a kernel of ours reads this FP8 weight directly, and does not dequantise it first.
-bool can_decode(const Tensor& input, const Quantized& weight, int64_t most_rows);
+}  // namespace call
 
 }  // namespace ltmatmul::ops
