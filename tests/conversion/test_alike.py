@@ -17,8 +17,9 @@ from tests.support.stock_models import (
     records,
     sequential,
 )
+from torch_ltmatmul._activation_table import FORMULAS
 from torch_ltmatmul._matching import activations as matching
-from torch_ltmatmul.activations import FORMULAS, STOCK
+from torch_ltmatmul.activations import STOCK
 
 
 def stack(*activations):

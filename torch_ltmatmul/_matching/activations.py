@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import fx
 
-from ..activations import FORMULAS, Activation
+from .._activation_table import FORMULAS, Activation
 from .nodes import POINTWISE, operation
 
 # Published code writes sqrt(2 / pi) and sqrt(2) to as few as nine digits.

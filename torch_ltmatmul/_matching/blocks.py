@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import fx
 
-from ..activations import Activation
+from .._activation_table import Activation
 from .activations import match_activation
 from .nodes import only_user, operation
 

@@ -13,7 +13,7 @@ from ._rewrite import rewrite
 
 Mode = Literal["default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
-_SOURCES = ("compilation/*.py", "_matching/*.py", "activations.py", "functional/_traced.py")
+_SOURCES = ("compilation/*.py", "_matching/*.py", "_activation_table.py", "functional/_traced.py")
 
 
 def _would_escape_its_policy(graph: fx.Graph) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 from .._changes import Model, all_or_nothing, check_model
 from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
+from .._matching.tracing import Doubt
 from ..functional import BLOCK_SCALINGS, BlockScaling
 from .layers import (
     NOTE,
@@ -23,7 +24,6 @@ from .layers import (
 from .recipe import RECIPE, make_method
 from .recognition import Usable, recognise
 from .selection import Choice, Filter, choose, obstacles
-from .tracing import Doubt
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:

@@ -9,11 +9,9 @@ from torch import fx, nn
 from .._classes import can_subclass, stock_class
 from .._libraries import features, has_foreign_forward, unwrapped
 from .._matching.blocks import BlockMatcher, Fusion
+from .._matching.formulas import Inlined, formula
 from .._matching.nodes import operation
-from .formulas import Inlined, formula
-from .layers import is_linear, scaling_of, settings
-from .recipe import AddInput, Call, FusedOp, Part, Recipe, Residual, Step
-from .tracing import (
+from .._matching.tracing import (
     Doubt,
     Trace,
     is_plainly_called,
@@ -22,6 +20,8 @@ from .tracing import (
     takes_one_argument,
     trace,
 )
+from .layers import is_linear, scaling_of, settings
+from .recipe import AddInput, Call, FusedOp, Part, Recipe, Residual, Step
 
 Usable = Callable[[nn.Module], bool]
 

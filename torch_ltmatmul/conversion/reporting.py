@@ -6,6 +6,7 @@ from torch import nn
 
 from .._changes import check_model
 from .._libraries import unwrapped
+from .._matching.tracing import Doubt
 from .._table import table
 from ..nn import MLP, Float8Linear, GatedMLP, Linear
 from ..nn._blocks import can_bypass
@@ -15,7 +16,6 @@ from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, FusedOp, Recipe, resolve
 from .recognition import count_layers, recognise
 from .selection import obstacles
-from .tracing import Doubt
 
 _UNSEEN = "convert has not run on it"
 

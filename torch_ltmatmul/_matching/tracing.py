@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from .._classes import stock_class
-from .._matching.nodes import is_known
+from .nodes import is_known
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ESCAPES = ("IMPORT_", "MAKE_FUNCTION", "RETURN_GENERATOR", "YIELD_", "STORE_GLOBAL", "STORE_DEREF")

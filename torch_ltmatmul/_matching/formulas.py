@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from torch import fx, nn
 
-from .._matching.activations import match_activation
-from ..activations import Activation
+from .._activation_table import Activation
+from .activations import match_activation
 from .tracing import Doubt, Trace, is_plainly_called, is_sequential, trace, trace_function
 
 
