@@ -205,8 +205,10 @@ def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tu
         return "the block", "has a power, which autocast keeps in float32"
     modules: Modules = {"": block}
     is_dispatched = False
+    holder, state = "", block.__dict__
     for path, parent, key, kind, attributes in recipe.parts:
-        state = modules[parent].__dict__
+        if parent != holder:  # most parts share one, and reading a module's attribute is slow
+            holder, state = parent, modules[parent].__dict__
         module = state["_modules"].get(key)
         # A copied TransformerDecoderLayer hides its activation module behind F.relu.
         if module is None or key in state:
