@@ -50,7 +50,7 @@ def record_plans(folder):
         models.tuned_work()
     lt.save_plans(folder / "plans.json")
     ran = lt.explain(models.tuned_work)
-    write_json(folder / "planned.json", {i: list(map(str, each)) for i, each in enumerate(ran)})
+    write_json(folder / "planned.json", {str(i): [*map(str, each)] for i, each in enumerate(ran)})
 
 
 if __name__ == "__main__":

@@ -96,3 +96,27 @@ def test_a_module_from_torch_save_holds_its_weights():
     state, *_ = torch.load(RELEASED / "state_row.pt")
     for name, tensor in block.state_dict().items():
         assert torch.equal(tensor.float(), state[f"model.layers.0.mlp.{name}"].float())
+
+
+@pytest.fixture
+def empty_cache():
+    lt.cache_clear()
+    yield
+    lt.cache_clear()
+
+
+def test_a_plan_file_is_read_whole_and_written_as_it_was(empty_cache, monkeypatch, tmp_path):
+    document = stored("plans")
+    stamp = lt.plan_file._Stamp(*(document[name] for name in lt.plan_file._Stamp._fields))
+    monkeypatch.setattr(lt.plan_file, "_stamps", lambda: {0: stamp})
+    assert lt.load_plans(RELEASED / "plans.json") == len(document["problems"] + document["steps"])
+    lt.save_plans(tmp_path / "plans.json")
+    assert json.loads((tmp_path / "plans.json").read_text()) == document
+
+
+@pytest.mark.gpu
+def test_its_choices_are_the_ones_that_run(empty_cache):
+    if lt.load_plans(RELEASED / "plans.json") == 0:
+        pytest.skip("the file was tuned on another GPU or cuBLASLt")
+    ran = [[*map(str, record)] for record in lt.explain(models.tuned_work)]
+    assert sorted(ran) == sorted(stored("planned").values())
