@@ -95,10 +95,8 @@ def replace_class(module: nn.Module, old: type, new: type) -> None:
     FSDP and parametrizations do that. Accelerate keeps the method that it wraps on the instance.
     """
     module.__class__ = _rebased(type(module), old, new)
-    inherited = (item for base in old.__mro__ for item in vars(base).items())
-    names = {id(f): name for name, f in inherited if getattr(old, name, None) is f}
     for key, value in list(vars(module).items()):
         if isinstance(value, MethodType) and value.__self__ is module:
-            name = names.get(id(value.__func__))
-            if name is not None and hasattr(new, name):
-                vars(module)[key] = MethodType(getattr(new, name), module)
+            for name in dir(old):
+                if getattr(old, name, None) is value.__func__ and hasattr(new, name):
+                    vars(module)[key] = MethodType(getattr(new, name), module)

@@ -13,7 +13,6 @@ import torch_ltmatmul as lt
 from tests.support import zoo
 from tests.support.frozen import (
     assert_same_model,
-    quantized_names,
     relative_error,
     with_real_weights,
 )
@@ -34,34 +33,37 @@ each_language_model = pytest.mark.parametrize(
 )
 
 
+def typical_error(actual, expected):
+    """The median row's. In 16 bits, a router's near ties send a few tokens to other experts."""
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
 @torch.no_grad()
-def assert_as_stock(stock, run, device, record_property):
+def assert_as_stock(stock, run, device):
     """Unquantised inputs keep FP8's noise out, so that a weight without its scale must show."""
     model = lt.quantize_weights(copy.deepcopy(stock.to(device)), "weight_only")
     expected = run(with_real_weights(stock, model))
     assert relative_error(run(model), expected) < 2e-3
-    layers = [m for m in stock.modules() if isinstance(m, torch.nn.Linear)]
-    record_property("frozen", (len(quantized_names(model)), len(layers)))
     with torch.autocast(device, torch.bfloat16):
         try:
-            noise = relative_error(run(stock), expected)
+            noise = typical_error(run(stock), expected)
         except RuntimeError as error:
             pytest.skip(f"right in float32, and stock fails under autocast: {error}")
-        assert relative_error(run(model), expected) < 3 * noise + 0.02
+        assert typical_error(run(model), expected) < 3 * noise + 0.02
 
 
 @each_language_model
-def test_a_language_model(name, device, record_property):
+def test_a_language_model(name, device):
     def run(model):
         torch.manual_seed(0)  # Reformer hashes at random
         return model(**zoo.tokens_for(model)).logits
 
-    assert_as_stock(zoo.language_model(name), run, device, record_property)
+    assert_as_stock(zoo.language_model(name), run, device)
 
 
 @pytest.mark.parametrize("name", sample("VISION_MODELS", lambda name: name.startswith(VISION)))
-def test_a_vision_model(name, device, record_property):
-    assert_as_stock(zoo.vision_model(name), lambda m: m(zoo.images_for(m)), device, record_property)
+def test_a_vision_model(name, device):
+    assert_as_stock(zoo.vision_model(name), lambda m: m(zoo.images_for(m)), device)
 
 
 @each_language_model

@@ -45,7 +45,7 @@ def contents(model):
 def unchanged(model):
     def state():
         kinds = [type(module) for module in model.modules()]
-        kinds += [(set(vars(module)), set(module._buffers)) for module in model.modules()]
+        kinds += [({*vars(m)} - {"_lt_spared"}, {*m._buffers}) for m in model.modules()]
         return kinds, [id(parameter) for parameter in model.parameters()], contents(model)
 
     before = state()

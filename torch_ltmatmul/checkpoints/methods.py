@@ -82,16 +82,19 @@ def _own_classes(model: nn.Module) -> dict[str, type]:
     return {each.name: kind for kind, each in overrides if each and each.lasting}
 
 
-def _models_around(model: nn.Module) -> list[Any]:
+def _models_around(model: nn.Module, is_whole: bool = False) -> list[Any]:
     """The transformers models in `model`, and those that it is a part of."""
-    outer = (each for each in live_transformers_models() if each is not model)
+    outer = (each for each in ([] if is_whole else live_transformers_models()) if each is not model)
     around = [each for each in outer if any(module is model for module in each.modules())]
     return [*filter(is_transformers_model, model.modules()), *around]
 
 
-def give_methods(model: nn.Module, undo: ExitStack) -> None:
-    """Makes `save_pretrained` write the `quantization_config` that is true at that moment."""
-    for each in _models_around(model):
+def give_methods(model: nn.Module, undo: ExitStack, *, is_whole: bool = False) -> None:
+    """Makes `save_pretrained` write the `quantization_config` that is true at that moment.
+
+    `is_whole` says that no model lies around this one, which saves a tenth of a second's search.
+    """
+    for each in _models_around(model, is_whole):
         makers = {"save_pretrained": _make_save_pretrained} if frozen_layers(each) else {}
         if any(isinstance(head, QuantizedLinear) for head in output_heads(each, {})):
             makers["resize_token_embeddings"] = _make_resize

@@ -18,7 +18,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._unscaled import WEIGHT_DTYPE
+from .._unscaled import WEIGHT_DTYPE, plain
 from ..functional import Scaling
 from ..quantized.offload import Offloads
 from ..quantized.readers import read_layers
@@ -198,8 +198,8 @@ class Quantizer(HfQuantizer):
             elif tensor.dtype != dtype:  # transformers 5.17 does not cast what it has renamed
                 tensor.data = tensor.data.to(dtype)
             if isinstance(tensor, nn.Parameter):
-                check_values(name, tensor)
-        give_methods(model, undo)
+                check_values(name, plain(tensor))
+        give_methods(model, undo, is_whole=True)
 
     def _loaded(self, model: Any, offloads: Offloads) -> dict[nn.Module, FrozenWeight]:
         read, frozen = read_layers(model), {}

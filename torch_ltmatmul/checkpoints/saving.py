@@ -72,7 +72,7 @@ def save_fp8_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> Non
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as temporary:
         if is_transformers_model(model):
             with ExitStack() as restore:
-                give_methods(model, restore)
+                give_methods(model, restore, is_whole=True)
                 model.save_pretrained(temporary)  # type: ignore[operator]
         else:
             _write_plain_model(model, Path(temporary), read_json(folder / "config.json"))
