@@ -81,6 +81,12 @@ def _matmul_flops(a: Tensor, *_: Any, out_val: tuple[Tensor, ...], **__: Any) ->
     return 2 * out_val[0].numel() * a.shape[-1]
 
 
+def _fp8_flops(*args: Any, out_val: tuple[Tensor, ...], **_: Any) -> int:
+    """The operands' rows end in a cast's zeros, which `depth` leaves out where it is given."""
+    depth: int = args[13] if len(args) > 13 else args[0].shape[1]
+    return 2 * out_val[0].numel() * depth
+
+
 def _forward_flops(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
     return _layer_flops(input, weight)
 
@@ -129,7 +135,7 @@ STEPS: dict[str, Formula | None] = {
     "_linear_backward": _backward_flops,
     "_gated_forward": _gated_forward_flops,
     "_gated_backward": _forward_flops,
-    "_gemm_fp8": _matmul_flops,
+    "_gemm_fp8": _fp8_flops,
     "_weight_only_linear": _forward_flops,
     "_activate": None,
     "_gate_backward": None,
