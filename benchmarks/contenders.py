@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.functional import BlockScaling
 
 from . import torchao_peer
 from .footprint import peak_bytes
@@ -23,7 +24,7 @@ TORCHAO = TORCHAO_SAME, TORCHAO_ALL = "torchao on our layers", "torchao on all b
 PEERS = (STOCK, STOCK_TANH, *TORCHAO)
 
 
-def _convert(module: nn.Module, fp8: str | None = None) -> None:
+def _convert(module: nn.Module, fp8: BlockScaling | None = None) -> None:
     lt.convert(module, fp8=fp8)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import torch_ltmatmul as lt
 from torch_ltmatmul.activations import STOCK, Activation
 from torch_ltmatmul.functional import BLOCK_SCALINGS, BlockScaling, Scaling
+from torch_ltmatmul.routes import Route
 
 from .report import Table
 from .timer import Operands, Timer, Variant
@@ -101,7 +102,7 @@ class Workload:
         layers = {"eager": self.stock, **(extra or {}), "ours": self.ours}
         return {name: self.step(layer) for name, layer in layers.items()}
 
-    def routed(self, *routes: str) -> Layer:
+    def routed(self, *routes: Route) -> Layer:
         """Ours with the routes forced. A backward keeps the routes of its forward."""
         return lt.force_route(*routes)(self.ours)
 

@@ -60,6 +60,15 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Ex
     """Runs `fn(*args, **kwargs)` once and lists the GEMMs that were launched meanwhile.
 
     All threads are recorded, so a backward inside `fn` shows. CPU tensors give an empty list.
+
+    Args:
+        fn: a function or a module. Its result is dropped.
+        args, kwargs: what it is called with.
+
+    Example:
+        >>> block, x = lt.MLP(16, 64), torch.randn(4, 16)
+        >>> gemms = lt.explain(lambda: block(x).sum().backward())
+        >>> padded = [gemm for gemm in gemms if gemm.route.endswith("+padded")]
     """
     call, explanation = object(), Explanation()
     with _lock:

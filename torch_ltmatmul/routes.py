@@ -6,11 +6,17 @@ runs after a block has ended keeps the routes and the invariance of its forward.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, get_args
 
+from ._choices import check_choice
 from ._library import ops
 from ._switches import Setting, switched_on
 
-ROUTES: tuple[str, ...] = tuple(ops._route_names())
+Route = Literal[
+    "fused", "unfused", "dgelu_bgrad", "dgelu", "drelu_bgrad", "drelu",
+    "bgradb", "column_sum", "padded", "unpadded", "dequantized", "weight_only",
+]  # fmt: skip
+ROUTES: tuple[Route, ...] = get_args(Route)
 
 _forced: Setting[tuple[str, ...]] = Setting(
     lambda blocks: ops._force_routes([name for names in blocks for name in names])
@@ -18,7 +24,7 @@ _forced: Setting[tuple[str, ...]] = Setting(
 
 
 @contextmanager
-def force_route(*names: str) -> Iterator[None]:
+def force_route(*names: Route) -> Iterator[None]:
     """Takes the named routes wherever they apply and have a kernel.
 
     | step | routes |
@@ -30,11 +36,15 @@ def force_route(*names: str) -> Iterator[None]:
     | FP8 operands | `dequantized` |
     | an FP8 weight against a 16-bit input | `weight_only`, `dequantized` |
 
-    Blocks nest. Of two routes for one step, the later wins.
+    Args:
+        names: routes from the table. Blocks nest, and of two routes for one step the later wins.
+
+    Example:
+        >>> with lt.force_route("unfused", "column_sum"):
+        ...     lt.MLP(16, 64)(torch.randn(4, 16)).sum().backward()
     """
     for name in names:
-        if name not in ROUTES:
-            raise ValueError(f"a route must be one of {', '.join(ROUTES)}, but got {name!r}")
+        check_choice("a route", name, ROUTES)
     with _forced.held(names):
         yield
 
@@ -44,6 +54,11 @@ def batch_invariant() -> Iterator[None]:
     """Gives a row of the output, and of the input's gradient, the same bits in any batch.
 
     It holds on CUDA for `linear`, `mlp` and `gated_mlp`, at any batch size and position.
+
+    Example:
+        >>> layer, x = lt.Linear(16, 32), torch.randn(64, 16)
+        >>> with lt.batch_invariant():
+        ...     alone, in_a_batch = layer(x[:1]), layer(x)[:1]
     """
     with switched_on("batch_invariant"):
         yield

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from itertools import product
 
 from torch_ltmatmul.activations import Activation
+from torch_ltmatmul.routes import Route
 
 from ..report import Report, Table
 from ..timer import Timer
 from ..workloads import MLP_SHAPES, Shape, Workload, linear, mlp
 
 SHAPES = (Shape(512, 1024, 4096), *MLP_SHAPES, Shape(4096, 2048, 8192), Shape(25216, 768, 3072))
-FORWARD = ("fused", "unfused")
-HIDDEN: dict[Activation, tuple[str, ...]] = {
+FORWARD: tuple[Route, ...] = ("fused", "unfused")
+HIDDEN: dict[Activation, tuple[Route, ...]] = {
     "gelu_tanh": ("dgelu_bgrad", "dgelu", "unfused"),
     "relu": ("drelu_bgrad", "drelu", "unfused"),
 }
-BIAS = ("bgradb", "column_sum")
+BIAS: tuple[Route, ...] = ("bgradb", "column_sum")
 
 
-def _measure(timer: Timer, table: Table, workload: Workload, *steps: Sequence[str]) -> None:
+def _measure(timer: Timer, table: Table, workload: Workload, *steps: Sequence[Route]) -> None:
     """Adds a row with the default and every combination of the steps' routes."""
     layers = {"default": workload.ours}
     for routes in product(*steps):

@@ -26,3 +26,7 @@ def test_a_function_has_the_parameters_of_its_schema(op):
     ]
     assert {name for layer in op.layers for name in layer[:2]} <= parameters.keys()
     assert (op.unfused is not None) == (op.sharding == "block")
+
+
+def test_the_routes_that_python_names_are_the_librarys():
+    assert tuple(torch.ops.torch_ltmatmul._route_names()) == lt.routes.ROUTES

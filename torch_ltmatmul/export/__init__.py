@@ -25,6 +25,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     FP8 operands are rounded as on the CPU, and multiplied in float32. The table holds our ops
     alone: for the core ATen set, add it to `torch.export.default_decompositions()`.
+
+    Example:
+        >>> program = torch.export.export(lt.MLP(16, 64), (torch.randn(4, 16),))
+        >>> "torch_ltmatmul" in str(program.run_decompositions(lt.decompositions()).graph)
+        False
     """
     return dict(_DECOMPOSITIONS)
 
