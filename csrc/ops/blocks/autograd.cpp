@@ -16,20 +16,24 @@ bool wants_relu_mask() {
 }
 
 // For the last layer's weight gradient.
-Tensor gated_again(const Tensor& gate, const Tensor& up, Activation activation, bool composed) {
-  if (composed) return apply_activation(gate, activation) * up;
+Tensor gated_again(const Tensor& gate, const Tensor& up, bool gate_first, const Memo& memo,
+                   bool composed) {
+  const auto [pre, factor] = gate_and_up(gate, up, gate_first);
+  if (composed) return apply_activation(pre, memo.activation()) * factor;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::activate(gate, name_of(activation), up);
+  return call::activate(pre, name_of(memo.activation()), factor);
 }
 
 TensorPair through_gate(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
-                        const Tensor& up, const Memo& memo, bool composed) {
+                        const Tensor& up, bool gate_first, const Memo& memo, bool composed) {
   if (!grad.defined()) return {};
-  if (composed)
-    return gate_derivatives(call::linear(grad, down_weight.t()), gate, up, memo.activation());
+  if (composed) {
+    return gate_derivatives(call::linear(grad, down_weight.t()), gate, up, memo.activation(),
+                            gate_first);
+  }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return call::gated_backward(grad, down_weight, gate, up, name_of(memo.activation()),
-                              memo.policy());
+  return call::gated_backward(grad, down_weight, gate, or_nullopt(up), name_of(memo.activation()),
+                              memo.policy(), gate_first);
 }
 
 }  // namespace
@@ -102,11 +106,12 @@ struct MlpFunction : torch::autograd::Function<MlpFunction> {
   }
 };
 
+// In a packed block the gate layer is both, and all that belongs to the up layer is undefined.
 struct GatedMlpFunction : torch::autograd::Function<GatedMlpFunction> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* ctx, const Tensor& input, const Tensor& gate_weight,
-                               const MaybeTensor& /*gate_bias*/, const Tensor& up_weight,
+                               const MaybeTensor& /*gate_bias*/, const MaybeTensor& up_weight,
                                const MaybeTensor& /*up_bias*/, const Tensor& down_weight,
                                const MaybeTensor& /*down_bias*/, const MaybeTensor& residual,
                                const Block& block) {
@@ -116,11 +121,13 @@ struct GatedMlpFunction : torch::autograd::Function<GatedMlpFunction> {
 
     Memo::write(ctx, input, block.layers(), residual, parse_activation(block.activation));
     ctx->save_for_backward(
-        {only_if(gate_weight.requires_grad() || up_weight.requires_grad(), input),
+        {only_if(gate_weight.requires_grad() || or_undefined(up_weight).requires_grad(), input),
          only_if(input.requires_grad(), block.first.weight),
-         only_if(input.requires_grad(), block.up->weight), block.last.weight, gate, up,
+         only_if(input.requires_grad(), block.up_or_none().weight), block.last.weight, gate, up,
          only_if(down_weight.requires_grad() && !block.recompute, hidden)});
-    return {out, gate, up};
+    if (block.kind == BlockKind::kGated) return {out, gate, up};
+    ctx->saved_data["gate_first"] = block.gate_first;
+    return {out, gate};
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
@@ -130,21 +137,24 @@ struct GatedMlpFunction : torch::autograd::Function<GatedMlpFunction> {
     const auto& [input, gate_weight, up_weight, down_weight, gate, up, kept_hidden] =
         std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6]);
     const Tensor grad = composed ? grads[0] : grads[0].contiguous();  // two ops read it
+    const bool gate_first = memo.has(kUp) || ctx->saved_data["gate_first"].toBool();
 
     // Hidden-sized tensors are dropped as soon as they have been used.
     const bool remakes = memo.wants_weight(kLast) && (composed || !kept_hidden.defined());
     const LayerGradients of_down = layer_backward(
         {.layer = kLast,
          .grad = grad,
-         .input = remakes ? gated_again(gate, up, memo.activation(), composed) : kept_hidden},
+         .input = remakes ? gated_again(gate, up, gate_first, memo, composed) : kept_hidden},
         memo, composed);
-    auto [grad_gate, grad_up] = through_gate(grad, down_weight, gate, up, memo, composed);
+    auto [grad_gate, grad_up] =
+        through_gate(grad, down_weight, gate, up, gate_first, memo, composed);
     const LayerGradients of_gate =
         layer_backward({.grad = std::move(grad_gate),
                         .input = input,
                         .weight = only_if(memo.wants_input(), gate_weight),
                         .grad_saved = grads[1]},
                        memo, composed);
+    if (!memo.has(kUp)) return block_gradients(of_gate, {}, of_down, memo, grads[0]);
     const LayerGradients of_up = layer_backward({.layer = kUp,
                                                  .grad = std::move(grad_up),
                                                  .input = input,
@@ -159,7 +169,8 @@ struct GatedMlpFunction : torch::autograd::Function<GatedMlpFunction> {
 namespace {
 
 Tensor tracked_block(const Block& block) {
-  const auto& [kind, input, first, up, last, activation, residual, recompute, fp8] = block;
+  const auto& [kind, input, first, up, last, activation, residual, recompute, fp8, gate_first] =
+      block;
   if (!needs_tracking(input) && !needs_tracking(first) && !needs_tracking(block.up_or_none()) &&
       !needs_tracking(last) && !needs_tracking(residual)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -168,10 +179,11 @@ Tensor tracked_block(const Block& block) {
   if (fp8) return tracked_fp8_block(block);
   check_block(block);
   const bool fuses = at::GradMode::is_enabled() && block.tracks_hidden() && is_ordinary(block);
-  if (fuses && kind == BlockKind::kGated) {
+  if (fuses && kind != BlockKind::kMlp) {
+    const Layer& second = block.up_or_none();
     return GatedMlpFunction::apply(input, first.trained_weight, first.trained_bias,
-                                   up->trained_weight, up->trained_bias, last.trained_weight,
-                                   last.trained_bias, residual, block)[0];
+                                   or_nullopt(second.trained_weight), second.trained_bias,
+                                   last.trained_weight, last.trained_bias, residual, block)[0];
   }
   if (fuses && parse_activation(activation) != Activation::kNone) {
     return MlpFunction::apply(input, first.trained_weight, first.trained_bias, last.trained_weight,
@@ -194,7 +206,8 @@ Tensor cast_block(const Block& block) {
         const CastLayer last = cast.layer(block.last, fp8);
         const Layer up_view = up.view();
         return tracked_block({block.kind, x, first.view(), block.up != nullptr ? &up_view : nullptr,
-                              last.view(), block.activation, addend, block.recompute, block.fp8});
+                              last.view(), block.activation, addend, block.recompute, block.fp8,
+                              block.gate_first});
       });
 }
 

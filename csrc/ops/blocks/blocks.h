@@ -10,8 +10,9 @@
 namespace ltmatmul::ops {
 
 enum class BlockKind : uint8_t {
-  kMlp,    // activation(first(x))
-  kGated,  // activation(first(x)) * up(x)
+  kMlp,     // activation(first(x))
+  kGated,   // activation(first(x)) * up(x)
+  kPacked,  // the same, with the two layers stacked in the first
 };
 
 // out = last(hidden) + residual
@@ -25,6 +26,7 @@ struct Block {
   const MaybeTensor& residual;
   bool recompute;
   std::optional<std::string_view> fp8;
+  bool gate_first = true;  // which half of a packed layer is activated
 
   [[nodiscard]] Layers layers() const { return {&first, up, &last}; }
 
@@ -73,9 +75,28 @@ Tensor gated_mlp_op(const Tensor& input, const Tensor& gate_weight, const Tensor
 }
 
 template <BlockKernel kKernel>
+Tensor packed_gated_mlp_op(const Tensor& input, const Tensor& gate_up_weight,
+                           const Tensor& down_weight, std::string_view activation,
+                           const MaybeTensor& residual, const MaybeTensor& gate_up_bias,
+                           const MaybeTensor& down_bias, bool gate_first, bool recompute,
+                           std::optional<std::string_view> fp8) {
+  return kKernel({BlockKind::kPacked,
+                  input,
+                  {gate_up_weight, gate_up_bias},
+                  nullptr,
+                  {down_weight, down_bias},
+                  activation,
+                  residual,
+                  recompute,
+                  fp8,
+                  gate_first});
+}
+
+template <BlockKernel kKernel>
 void impl_blocks(torch::Library& m) {
   m.impl("lt_mlp", mlp_op<kKernel>);
   m.impl("lt_gated_mlp", gated_mlp_op<kKernel>);
+  m.impl("lt_packed_gated_mlp", packed_gated_mlp_op<kKernel>);
 }
 
 // Whether the weights fit one another. Each layer checks the rest of its operands itself.
@@ -107,12 +128,14 @@ namespace call {
 
 Tensor block(const Block& block);
 
-// A gated block's hidden layer, and with `keep` also the outputs of its gate and up layers.
+// A gated block's hidden layer, and with `keep` also the outputs of its gate and up layers. Of a
+// packed block the second result holds both, as gate_and_up describes.
 TensorTriple gated_forward(const Block& block, bool keep);
 
 // The gradients of those two outputs, from that of the block's.
 TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
-                          const Tensor& up, std::string_view activation, int64_t policy);
+                          const MaybeTensor& up, std::string_view activation, int64_t policy,
+                          bool gate_first);
 
 }  // namespace call
 

@@ -28,19 +28,22 @@ Tensor composed_block(const Block& block) {
 }
 
 TensorTriple gated_forward(const Tensor& input, const Tensor& gate_weight,
-                           const MaybeTensor& gate_bias, const Tensor& up_weight,
-                           const MaybeTensor& up_bias, std::string_view activation, bool keep) {
+                           const MaybeTensor& gate_bias, const MaybeTensor& up_weight,
+                           const MaybeTensor& up_bias, std::string_view activation, bool keep,
+                           bool gate_first) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   parse_activation(activation);  // the meta kernel of _activate does not
   const Tensor gate = call::linear(input, gate_weight, gate_bias);
-  const Tensor up = call::linear(input, up_weight, up_bias);
-  return {call::activate(gate, activation, up), only_if(keep, gate), only_if(keep, up)};
+  const Tensor up = up_weight ? call::linear(input, *up_weight, up_bias) : Tensor();
+  const auto [pre, factor] = gate_and_up(gate, up, gate_first);
+  return {call::activate(pre, activation, factor), only_if(keep, gate), only_if(keep, up)};
 }
 
 TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
-                          const Tensor& up, std::string_view activation, int64_t /*policy*/) {
+                          const MaybeTensor& up, std::string_view activation, int64_t /*policy*/,
+                          bool gate_first) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  return call::gate_backward(call::linear(grad, down_weight.t()), gate, up, activation);
+  return call::gate_backward(call::linear(grad, down_weight.t()), gate, up, activation, gate_first);
 }
 
 }  // namespace
@@ -63,6 +66,11 @@ void check_block(const Block& block) {
       check_same_sizes("up_weight", block.up->weight, "gate_weight", first);
       if (are_matrices) check_chain("gate_weight", first, "down_weight", last);
       break;
+    case BlockKind::kPacked:
+      TORCH_CHECK(are_matrices && first.sym_size(0) == last.sym_size(1) * 2,
+                  "gate_up_weight [2H, K] and down_weight [N, H] do not match: got ",
+                  describe(first), " and ", describe(last));
+      break;
   }
 }
 
@@ -76,16 +84,26 @@ bool is_ordinary(const Block& block) {
 Tensor hidden_by_layers(
     const Block& block,
     c10::function_ref<Tensor(const Layer&, std::string_view activation)> apply) {
+  if (block.kind == BlockKind::kPacked) {
+    const auto [gate, up] = gate_and_up(apply(block.first, "none"), {}, block.gate_first);
+    return apply_activation(gate, parse_activation(block.activation)) * up;
+  }
   Tensor first = apply(block.first, block.activation);
   return block.kind == BlockKind::kMlp ? std::move(first) : first * apply(*block.up, "none");
 }
 
 Tensor call::block(const Block& block) {
-  const auto& [kind, input, first, up, last, activation, residual, recompute, fp8] = block;
+  const auto& [kind, input, first, up, last, activation, residual, recompute, fp8, gate_first] =
+      block;
   if (kind == BlockKind::kMlp) {
     return op_like<mlp_op<composed_block>>("lt_mlp").call(input, first.weight, first.bias,
                                                           last.weight, last.bias, activation,
                                                           residual, recompute, fp8);
+  }
+  if (kind == BlockKind::kPacked) {
+    return op_like<packed_gated_mlp_op<composed_block>>("lt_packed_gated_mlp")
+        .call(input, first.weight, last.weight, activation, residual, first.bias, last.bias,
+              gate_first, recompute, fp8);
   }
   return op_like<gated_mlp_op<composed_block>>("lt_gated_mlp")
       .call(input, first.weight, up->weight, last.weight, activation, residual, first.bias,
@@ -93,15 +111,17 @@ Tensor call::block(const Block& block) {
 }
 
 TensorTriple call::gated_forward(const Block& block, bool keep) {
+  const Layer& up = block.up_or_none();
   return op_like<ops::gated_forward>("_gated_forward")
-      .call(block.input, block.first.weight, block.first.bias, block.up->weight, block.up->bias,
-            block.activation, keep);
+      .call(block.input, block.first.weight, block.first.bias, or_nullopt(up.weight), up.bias,
+            block.activation, keep, block.gate_first);
 }
 
 TensorPair call::gated_backward(const Tensor& grad, const Tensor& down_weight, const Tensor& gate,
-                                const Tensor& up, std::string_view activation, int64_t policy) {
+                                const MaybeTensor& up, std::string_view activation, int64_t policy,
+                                bool gate_first) {
   return op_like<gated_backward>("_gated_backward")
-      .call(grad, down_weight, gate, up, activation, policy);
+      .call(grad, down_weight, gate, up, activation, policy, gate_first);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
@@ -115,11 +135,18 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
       "str activation='silu', Tensor? residual=None, Tensor? gate_bias=None, Tensor? up_bias=None, "
       "Tensor? down_bias=None, *, bool recompute=False, str? fp8=None) -> Tensor");
   define(m,
-         "_gated_forward(Tensor input, Tensor gate_weight, Tensor? gate_bias, Tensor up_weight, "
-         "Tensor? up_bias, str activation, bool keep) -> (Tensor hidden, Tensor gate, Tensor up)");
+         "lt_packed_gated_mlp(Tensor input, Tensor gate_up_weight, Tensor down_weight, "
+         "str activation='silu', Tensor? residual=None, Tensor? gate_up_bias=None, "
+         "Tensor? down_bias=None, *, bool gate_first=True, bool recompute=False, str? fp8=None) "
+         "-> Tensor");
   define(m,
-         "_gated_backward(Tensor grad, Tensor down_weight, Tensor gate, Tensor up, str activation, "
-         "int policy) -> (Tensor grad_gate, Tensor grad_up)");
+         "_gated_forward(Tensor input, Tensor gate_weight, Tensor? gate_bias, Tensor? up_weight, "
+         "Tensor? up_bias, str activation, bool keep, bool gate_first) "
+         "-> (Tensor hidden, Tensor gate, Tensor up)");
+  define(
+      m,
+      "_gated_backward(Tensor grad, Tensor down_weight, Tensor gate, Tensor? up, str activation, "
+      "int policy, bool gate_first) -> (Tensor grad_gate, Tensor grad_up)");
 }
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) {

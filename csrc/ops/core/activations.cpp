@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
@@ -102,9 +103,19 @@ Tensor apply_derivative(const Tensor& grad, const Tensor& saved, Activation acti
   return row_of(activation).derivative(grad, saved);
 }
 
+TensorPair gate_and_up(const Tensor& gate, const Tensor& up, bool gate_first) {
+  if (up.defined()) return {gate, up};
+  const std::vector<Tensor> halves = gate.chunk(2, -1);
+  return {halves.at(gate_first ? 0 : 1), halves.at(gate_first ? 1 : 0)};
+}
+
 TensorPair gate_derivatives(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                            Activation activation) {
-  return {apply_derivative(grad * up, gate, activation), grad * apply_activation(gate, activation)};
+                            Activation activation, bool gate_first) {
+  const auto [pre, factor] = gate_and_up(gate, up, gate_first);
+  const Tensor of_gate = apply_derivative(grad * factor, pre, activation);
+  const Tensor of_up = grad * apply_activation(pre, activation);
+  if (up.defined()) return {of_gate, of_up};
+  return {gate_first ? at::cat({of_gate, of_up}, -1) : at::cat({of_up, of_gate}, -1), Tensor()};
 }
 
 Tensor pack_mask(const Tensor& passes) {

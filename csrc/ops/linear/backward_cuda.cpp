@@ -241,28 +241,31 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
   return {to_input.out.owner, input && transposed ? grad_weight.t() : grad_weight, grad_bias};
 }
 
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation) {
-  return run_gate_backward(Context(gate.device()), grad, gate, up, parse_activation(activation));
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const MaybeTensor& up,
+                         std::string_view activation, bool gate_first) {
+  return run_gate_backward(Context(gate.device()), grad, gate, or_undefined(up),
+                           parse_activation(activation), gate_first);
 }
 
 }  // namespace
 
 TensorPair run_gate_backward(const Context& context, const Tensor& grad, const Tensor& gate,
-                             const Tensor& up, Activation activation) {
-  check_alike("grad", grad, "gate", gate);
-  check_alike("up", up, "gate", gate);
-  const Matrix grad_rows = matrix_of(grad, Order::kRowMajor);
-  const Matrix gate_rows = matrix_of(gate, Order::kRowMajor);
-  const Matrix up_rows = matrix_of(up, Order::kRowMajor);
-  Matrix grad_gate = matrix_of(context.empty(gate.sizes(), gate.scalar_type()));
-  Matrix grad_up = matrix_of(context.empty(gate.sizes(), gate.scalar_type()));
+                             const Tensor& up, Activation activation, bool gate_first) {
+  const auto [pre, factor] = gate_and_up(gate, up, gate_first);
+  check_alike("grad", grad, "gate", pre);
+  check_alike("up", factor, "gate", pre);
+  const auto empty = [&] { return context.empty(gate.sizes(), gate.scalar_type()); };
+  TensorPair grads{empty(), up.defined() ? empty() : Tensor()};
+  const auto [of_gate, of_up] = gate_and_up(std::get<0>(grads), std::get<1>(grads), gate_first);
+  // The halves of a contiguous tensor are rows at a stride, so the outputs are not copied.
+  const auto rows = [](const Tensor& tensor) { return matrix_of(tensor, Order::kRowMajor); };
+  const Matrix pre_rows = rows(pre);
   lt::require(kernels::gate_backward(
-                  {gate_rows.extent(), activation, grad_rows.as_rows(), gate_rows.as_rows(),
-                   up_rows.as_rows(), grad_gate.as_rows(), grad_up.as_rows()},
+                  {pre_rows.extent(), activation, rows(grad).as_rows(), pre_rows.as_rows(),
+                   rows(factor).as_rows(), rows(of_gate).as_rows(), rows(of_up).as_rows()},
                   context.queue()),
               "the gate-backward kernel");
-  return {std::move(grad_gate.owner), std::move(grad_up.owner)};
+  return grads;
 }
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {

@@ -28,6 +28,6 @@ Tensor run_activate(const Context& context, const Tensor& pre, Activation activa
                     const Tensor& up);
 
 TensorPair run_gate_backward(const Context& context, const Tensor& grad, const Tensor& gate,
-                             const Tensor& up, Activation activation);
+                             const Tensor& up, Activation activation, bool gate_first);
 
 }  // namespace ltmatmul::ops

@@ -30,9 +30,9 @@ TensorTriple linear_backward(const Tensor& grad, const MaybeTensor& input,
 // activation(pre) * up
 Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTensor& up);
 
-// The gradients of that product's gate and up.
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation);
+// The gradients of that product's gate and up; see gate_derivatives.
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const MaybeTensor& up,
+                         std::string_view activation, bool gate_first = true);
 
 }  // namespace call
 

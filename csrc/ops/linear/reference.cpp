@@ -96,10 +96,11 @@ Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTenso
   return (up ? out * *up : out).contiguous();
 }
 
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation) {
-  const auto [grad_gate, grad_up] = gate_derivatives(grad, gate, up, parse_activation(activation));
-  return {grad_gate.contiguous(), grad_up.contiguous()};
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const MaybeTensor& up,
+                         std::string_view activation, bool gate_first) {
+  const auto [grad_gate, grad_up] =
+      gate_derivatives(grad, gate, or_undefined(up), parse_activation(activation), gate_first);
+  return {grad_gate.contiguous(), up ? grad_up.contiguous() : Tensor()};
 }
 
 // Shapes never depend on the route or on the operands' strides.
@@ -142,9 +143,9 @@ Tensor meta_activate(const Tensor& pre, std::string_view /*activation*/,
   return empty_rows(pre, pre.sym_size(-1));
 }
 
-TensorPair meta_gate_backward(const Tensor& /*grad*/, const Tensor& gate, const Tensor& /*up*/,
-                              std::string_view /*activation*/) {
-  return {empty_rows(gate, gate.sym_size(-1)), empty_rows(gate, gate.sym_size(-1))};
+TensorPair meta_gate_backward(const Tensor& /*grad*/, const Tensor& gate, const MaybeTensor& up,
+                              std::string_view /*activation*/, bool /*gate_first*/) {
+  return {empty_rows(gate, gate.sym_size(-1)), up ? empty_rows(gate, gate.sym_size(-1)) : Tensor()};
 }
 
 }  // namespace
@@ -190,9 +191,9 @@ Tensor activate(const Tensor& pre, std::string_view activation, const MaybeTenso
   return op_like<activate>("_activate").call(pre, activation, up);
 }
 
-TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const Tensor& up,
-                         std::string_view activation) {
-  return op_like<gate_backward>("_gate_backward").call(grad, gate, up, activation);
+TensorPair gate_backward(const Tensor& grad, const Tensor& gate, const MaybeTensor& up,
+                         std::string_view activation, bool gate_first) {
+  return op_like<gate_backward>("_gate_backward").call(grad, gate, up, activation, gate_first);
 }
 
 }  // namespace call
@@ -212,7 +213,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
       "-> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)");
   define(m, "_activate(Tensor pre, str activation, Tensor? up=None) -> Tensor");
   define(m,
-         "_gate_backward(Tensor grad, Tensor gate, Tensor up, str activation) "
+         "_gate_backward(Tensor grad, Tensor gate, Tensor? up, str activation, "
+         "bool gate_first=True) "
          "-> (Tensor grad_gate, Tensor grad_up)");
 }
 
