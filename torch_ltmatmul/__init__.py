@@ -19,6 +19,7 @@ from .functional import (
     linear_fp8,
     matmul_epilogue,
     mlp,
+    packed_gated_mlp,
     quantize,
 )
 from .nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation
@@ -72,6 +73,7 @@ __all__ = [
     "matmul_epilogue",
     "mlp",
     "pack_scales",
+    "packed_gated_mlp",
     "quantize",
     "quantize_weights",
     "report",

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from ._library import ops
-from .functional import gated_mlp, linear, linear_fp8, matmul_epilogue, mlp
-from .functional._blocks import unfused_gated_mlp, unfused_mlp
+from .functional import gated_mlp, linear, linear_fp8, matmul_epilogue, mlp, packed_gated_mlp
+from .functional._blocks import unfused_gated_mlp, unfused_mlp, unfused_packed_gated_mlp
 
 Formula = Callable[..., int]  # of an op's arguments and `out_val`, its result
 
@@ -124,6 +124,13 @@ _ROWS = (
         ),
         "block",
         unfused_gated_mlp,
+    ),
+    Op(
+        "packed_gated_mlp",
+        packed_gated_mlp,
+        (Layer("gate_up_weight", "gate_up_bias", ("2H", "K")), _DOWN),
+        "block",
+        unfused_packed_gated_mlp,
     ),
     Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
 )

@@ -71,6 +71,16 @@ def test_gated_mlp(device, fp8):
     assert_counts_as_stock(partial(lt.gated_mlp, fp8=fp8), stock, shapes, device)
 
 
+@pytest.mark.parametrize("fp8", [None, "row"])
+def test_packed_gated_mlp(device, fp8):
+    def stock(x, gate_up, down):
+        gate, up = F.linear(x, gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, down)
+
+    shapes = [(*BATCH, K), (2 * HIDDEN, K), (N, HIDDEN)]
+    assert_counts_as_stock(partial(lt.packed_gated_mlp, fp8=fp8), stock, shapes, device)
+
+
 @pytest.mark.parametrize("b_shape", [(K, N), (3, K, N), (2, 1, K, N)])
 def test_matmul_epilogue(device, b_shape):
     def ours(a, b):

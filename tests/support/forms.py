@@ -43,6 +43,16 @@ def _gated_mlp(weight, bias, activation="none", *, fp8=None):
     return lambda input: lt.gated_mlp(input, *weights, activation, **biases, fp8=fp8)
 
 
+def _packed_gated_mlp(weight, bias, activation="none", *, fp8=None):
+    def layer(input):
+        packed = torch.cat([weight, torch.zeros_like(weight)])
+        options = {"gate_up_bias": torch.cat([bias, torch.ones_like(bias)]), "fp8": fp8}
+        return lt.packed_gated_mlp(input, packed, down, activation, **options)
+
+    down = _identity(weight)
+    return layer
+
+
 def _matmul(weight, bias, activation="none", *, scaling=None, planned=False):
     arguments = {"b": weight.T, "bias": bias}
     if scaling:
@@ -86,10 +96,12 @@ FORMS = [
     Form("linear", partial(_function, lt.linear)),
     Form("mlp", _mlp),
     Form("gated_mlp", _gated_mlp),
+    Form("packed_gated_mlp", _packed_gated_mlp),
     MATMUL,
     *_in_fp8("linear_fp8", partial(_function, lt.linear_fp8), "scaling", WEIGHT_GROUPS),
     *_in_fp8("mlp", _mlp, "fp8", SCALINGS),
     *_in_fp8("gated_mlp", _gated_mlp, "fp8", SCALINGS),
+    *_in_fp8("packed_gated_mlp", _packed_gated_mlp, "fp8", SCALINGS),
     *FP8_MATMULS,
     *QUANTIZED,
 ]

@@ -3,7 +3,7 @@
 Sizes are row-major: `input [..., K]`, `weight [N, K]`, `bias [N]`.
 """
 
-from ._blocks import gated_mlp, mlp
+from ._blocks import gated_mlp, mlp, packed_gated_mlp
 from ._fp8 import (
     BLOCK,
     BLOCK_SCALINGS,
@@ -31,6 +31,7 @@ __all__ = [
     "linear_fp8",
     "matmul_epilogue",
     "mlp",
+    "packed_gated_mlp",
     "quantize",
 ]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from .._library import ops
-from ..activations import Activation
+from ..activations import STOCK, Activation, checked_name
 from ._fp8 import BlockScaling
 from ._linear import linear
 from ._subclasses import has_foreign, refuse_foreign
@@ -15,6 +15,7 @@ Layer = Callable[..., Tensor]  # `linear`, or `linear_fp8` with its scaling
 
 _mlp: Callable[..., Tensor] = ops.lt_mlp.default
 _gated_mlp: Callable[..., Tensor] = ops.lt_gated_mlp.default
+_packed_gated_mlp: Callable[..., Tensor] = ops.lt_packed_gated_mlp.default
 
 
 def mlp(
@@ -109,3 +110,64 @@ def unfused_gated_mlp(
 ) -> Tensor:
     gate, up, down = layers
     return run(run(input, *gate, activation) * run(input, *up), *down, residual=residual)
+
+
+def packed_gated_mlp(
+    input: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    activation: Activation = "silu",
+    *,
+    residual: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_first: bool = True,
+    recompute: bool = False,
+    fp8: BlockScaling | None = None,
+) -> Tensor:
+    """`gated_mlp` with gate and up as the two halves of one layer, which is not copied.
+
+    Args:
+        input: `[..., K]`.
+        gate_up_weight, gate_up_bias: `[2H, K]` and `[2H]`.
+        down_weight, down_bias: `[N, H]` and `[N]`.
+        gate_first: whether the first half is the one that is activated.
+        activation, residual, recompute, fp8: as in `mlp`.
+
+    Example:
+        >>> x, gate_up, down = torch.randn(4, 16), torch.randn(128, 16), torch.randn(16, 64)
+        >>> lt.packed_gated_mlp(x, gate_up, down, "gelu").shape
+        torch.Size([4, 16])
+    """
+    weights, biases = (gate_up_weight, down_weight), (gate_up_bias, down_bias)
+    if fp8 is not None:
+        refuse_foreign(input, residual, *weights, *biases)
+    elif has_foreign(input, residual, *weights, *biases):
+        layers = zip(weights, biases, strict=True)
+        return unfused_packed_gated_mlp(input, layers, activation, residual, gate_first=gate_first)
+    return _packed_gated_mlp(
+        input,
+        *weights,
+        activation,
+        residual,
+        *biases,
+        gate_first=gate_first,
+        recompute=recompute,
+        fp8=fp8,
+    )
+
+
+def unfused_packed_gated_mlp(
+    input: Tensor,
+    layers: Layers,
+    activation: Activation,
+    residual: Tensor | None,
+    run: Layer = linear,
+    *,
+    gate_first: bool,
+) -> Tensor:
+    gate_up, down = layers
+    hidden = down[0].shape[-1]  # by sizes, so that halves that would broadcast are refused
+    halves = run(input, *gate_up).split_with_sizes([hidden, hidden], -1)
+    gate, up = halves if gate_first else halves[::-1]
+    return run(STOCK[checked_name(activation)](gate) * up, *down, residual=residual)
