@@ -183,6 +183,16 @@ def swiglu(shape: Shape, recompute: bool = False, fp8: BlockScaling | None = Non
     return Workload(shape, ((n, k), (n, k), (k, n)), k, stock, ours, backward=True)
 
 
+def packed_swiglu(shape: Shape, fp8: BlockScaling | None = None) -> Workload:
+    def stock(input: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        gate, up = F.linear(input, gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, down)
+
+    _, k, n = shape
+    ours = partial(lt.packed_gated_mlp, fp8=fp8)
+    return Workload(shape, ((2 * n, k), (k, n)), k, stock, ours, backward=True)
+
+
 def adopt(kind: Callable[..., nn.Linear], weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A module that has these tensors for its parameters."""
     module = kind(weight.shape[1], weight.shape[0], bias=False, device="meta")

@@ -15,7 +15,7 @@ class TinyTimer(timer.Timer):
         super().__init__(quick, "cpu")
 
     def randn(self, *shape, **options):
-        return super().randn(*(8 + size % 13 for size in shape), **options)
+        return super().randn(*(size if size <= 20 else 8 + size % 13 for size in shape), **options)
 
 
 def stand_in_for_cuda(monkeypatch):

@@ -10,7 +10,17 @@ from benchmarks import __main__ as cli
 from benchmarks import chart, demo, torchao_peer
 from benchmarks.models import MODELS
 from benchmarks.report import Report
-from benchmarks.suites import SUITES, compiled, fp8_error, fp8_quality, invariant, kernels, models
+from benchmarks.suites import (
+    SUITES,
+    compiled,
+    fp8_error,
+    fp8_quality,
+    invariant,
+    kernels,
+    models,
+    packed,
+)
+from benchmarks.workloads import Shape
 from tests.benchmarks.stand_ins import TinyTimer, stand_in_for_cuda
 
 WIDTHS = {"vocab_size": 97, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -49,6 +59,7 @@ def small(monkeypatch):
         invariant: {"MAX_TOKENS": 64},
         kernels: {"_resize": lambda *_: None},  # _pad has no CPU kernel
         models: {"PROMPTS": 5, "WARM_UP_PROMPTS": 2},
+        packed: {"SHAPES": [Shape(16, 8, 10)]},  # TinyTimer would not keep one size twice another
         torch: {"compile": lambda function, **_: function},
         torchao_peer: {
             "installed": lambda: True,
