@@ -238,4 +238,4 @@ def test_autocast_writes_weight_gradients_in_float32(block, route):
     records = lt.explain(out.backward, torch.ones_like(out))
     assert len(routes_of(records, "grad_weight")) == len(block.weights)
     for name in block.weights:
-        assert_all_equal(leaves[name].grad, torch.full((64, 64), 257.0, device="cuda"))
+        assert_all_equal(leaves[name].grad, torch.full_like(operands[name], 257.0))

@@ -5,7 +5,14 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_ltmatmul as lt
-from tests.support.blocks import MLP, assert_all_equal, each_block, trainable, usual_dtype
+from tests.support.blocks import (
+    MLP,
+    assert_all_equal,
+    each_block,
+    each_unpacked_block,
+    trainable,
+    usual_dtype,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +52,7 @@ def test_opcheck(device, block, activation, recompute):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("activation", ["relu", "gelu_tanh"])
 def test_one_compilation_serves_every_token_count(device, block, activation):
     dtype = usual_dtype(device)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import torch_ltmatmul as lt
-from tests.support.blocks import GATED, MLP, assert_all_equal, each_block
+from tests.support.blocks import GATED, MLP, assert_all_equal, each_unpacked_block
 
 
 def build(block, device, **options):
@@ -70,7 +70,7 @@ def test_defaults_and_state_dict():
     }
 
 
-@each_block
+@each_unpacked_block
 def test_layers_start_as_stock_ones_do(block):
     torch.manual_seed(1)
     model = block.module(4, 6, 3, bias=True)
@@ -80,13 +80,13 @@ def test_layers_start_as_stock_ones_do(block):
     assert_all_equal(model.state_dict(), nn.ModuleDict(stock).state_dict())
 
 
-@each_block
+@each_unpacked_block
 def test_an_unknown_activation_is_refused_at_once(block):
     with pytest.raises(ValueError, match="swoosh"):
         block.module(4, 6, activation="swoosh")
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("recompute", [False, True])
 def test_forward_and_backward(device, block, recompute):
     model = build(block, device, activation="gelu_tanh", recompute=recompute)
@@ -100,7 +100,7 @@ def test_forward_and_backward(device, block, recompute):
     )
 
 
-@each_block
+@each_unpacked_block
 def test_recompute_reaches_the_op(block):
     def hidden_tensors_saved(recompute):
         shapes = []
@@ -111,7 +111,7 @@ def test_recompute_reaches_the_op(block):
     assert hidden_tensors_saved(True) == hidden_tensors_saved(False) - 1
 
 
-@each_block
+@each_unpacked_block
 def test_copies_and_pickles(block):
     model = build(block, "cpu", activation="relu", recompute=True)
     arguments = inputs("cpu")
@@ -120,7 +120,7 @@ def test_copies_and_pickles(block):
         assert torch.equal(twin(*arguments), model(*arguments))
 
 
-@each_block
+@each_unpacked_block
 def test_built_on_the_meta_device(device, block):
     source, model = build(block, device), build(block, "meta")
     model.load_state_dict(source.state_dict(), assign=True)
@@ -128,7 +128,7 @@ def test_built_on_the_meta_device(device, block):
     assert torch.equal(model(*arguments), source(*arguments))
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize(
     "register",
     [
@@ -150,7 +150,7 @@ def test_a_hook_on_any_layer_runs(block, register):
     assert called == list(model.children())
 
 
-@each_block
+@each_unpacked_block
 def test_fusion_returns_when_the_hook_is_removed(block):
     model, arguments = build(block, "cpu"), inputs("cpu")
     with next(model.children()).register_forward_hook(lambda *_: None):
@@ -158,7 +158,7 @@ def test_fusion_returns_when_the_hook_is_removed(block):
     assert is_fused(block, model, *arguments)
 
 
-@each_block
+@each_unpacked_block
 def test_a_global_hook_sees_the_layers(block):
     model, called = build(block, "cpu"), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
@@ -183,21 +183,21 @@ def test_an_adapter_acts_on_its_own_layer(device, block, index):
     )
 
 
-@each_block
+@each_unpacked_block
 def test_a_replaced_forward_is_called(block):
     model, (input, residual) = build(block, "cpu"), inputs("cpu")
     model.get_submodule(block.layers[-1]).forward = lambda hidden: torch.ones_like(residual)
     assert torch.equal(model(input, residual), residual + 1)
 
 
-@each_block
+@each_unpacked_block
 def test_a_parametrized_weight_is_used(block):
     model, (input, _) = build(block, "cpu"), inputs("cpu")
     parametrize.register_parametrization(next(model.children()), "weight", nn.Tanh())
     torch.testing.assert_close(model(input), block.stock(input, **parameters_of(block, model)))
 
 
-@each_block
+@each_unpacked_block
 def test_training_follows_stock_pytorch(device, block):
     ours, (input, target) = build(block, device), inputs(device)
     twin = copy.deepcopy(ours)

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
-from tests.support.blocks import ALIGNED, MLP, assert_all_equal, each_block, usual_dtype
+from tests.support.blocks import (
+    ALIGNED,
+    MLP,
+    assert_all_equal,
+    each_block,
+    each_unpacked_block,
+    usual_dtype,
+)
 from tests.support.oracle import ACTIVATIONS, HALF_DTYPES, name_of, to_float64
 
 FAULTY_K = 11528  # cuBLASLt's split of this many terms can drop the last 8
@@ -86,7 +93,7 @@ def test_an_overflowed_gradient_stays_visible(device, block, activation, route):
     assert not [name for name in block.weights + block.biases if results[name].isfinite().all()]
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
 def test_each_gelu_keeps_its_own_form(device, block, activation):
     """The two forms differ by up to 4.7e-4, and their slopes by more."""
@@ -105,7 +112,7 @@ def test_each_gelu_keeps_its_own_form(device, block, activation):
             torch.testing.assert_close(results[name], expected[name], rtol=0, atol=1e-4)
 
 
-@each_block
+@each_unpacked_block
 def test_biases_run_along_the_columns(device, block):
     """With square operands, a bias on the wrong axis would still fit."""
     dtype = usual_dtype(device)

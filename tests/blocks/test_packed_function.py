@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
-from tests.support.blocks import trainable
-from tests.support.packed import packed_operands, stock_packed
+from tests.support.blocks import PACKED, trainable
 
 
 class Tagged(torch.Tensor):
@@ -23,9 +22,9 @@ def test_values_and_gradients(device, gate_first, kind):
         grads = torch.autograd.grad(out.square().sum(), list(leaves.values()))
         return [tensor.as_subclass(torch.Tensor) for tensor in (out, *grads)]
 
-    operands = packed_operands(5, 8, 7, 6, device=device)
+    operands = PACKED.operands((5, 8, 7, 6), torch.float64, device, residual=True)
     torch.testing.assert_close(
-        results(lt.packed_gated_mlp, kind), results(stock_packed, torch.Tensor)
+        results(lt.packed_gated_mlp, kind), results(PACKED.stock, torch.Tensor)
     )
 
 

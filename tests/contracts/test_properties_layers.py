@@ -1,4 +1,4 @@
-"""Drawn cases of `linear`, `linear_fp8`, `mlp` and `gated_mlp`, forward and backward."""
+"""Drawn cases of `linear`, `linear_fp8` and the blocks, forward and backward."""
 
 import contextlib
 import math
@@ -10,8 +10,8 @@ import torch
 from hypothesis import strategies as st
 
 import torch_ltmatmul as lt
-from tests.support.blocks import GATED, MLP
-from tests.support.bounds import assert_within, exactly, quantize
+from tests.support.blocks import GATED, MLP, PACKED
+from tests.support.bounds import assert_within, exactly, halves, quantize, side_by_side
 from tests.support.drawn import (
     RARELY,
     Arena,
@@ -40,11 +40,11 @@ from tests.support.fp8 import (
 )
 from tests.support.oracle import ACTIVATIONS
 
-LAYERS = {
-    "linear": [("weight", "bias")],
-    "mlp": list(zip(MLP.weights, MLP.biases, strict=True)),
-    "gated_mlp": list(zip(GATED.weights, GATED.biases, strict=True)),
+BLOCKS = {
+    block.name: list(zip(block.weights, block.biases, strict=True))
+    for block in (MLP, GATED, PACKED)
 }
+LAYERS = {"linear": [("weight", "bias")], **BLOCKS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +59,7 @@ class LayerCase(Case):
     backward: bool = True
     vector_residual: bool = False
     recompute: bool = False
+    gate_first: bool = True
     scaling: str | None = None
     grad_dtype: torch.dtype = E4M3
     fast_accum: bool = False
@@ -91,6 +92,7 @@ def layer_cases(draw, ops, device, *, fp8=False, whole_numbers=False):
         backward=backward,
         vector_residual="residual" in names and draw(RARELY),
         recompute=op != "linear" and draw(st.booleans()),
+        gate_first=op != PACKED.name or draw(st.booleans()),
         layouts=draw(
             layouts([*names, "grad"], expandable=() if whole_numbers else ("input", "grad"))
         ),
@@ -131,7 +133,8 @@ def operands_of(case, device):
         return case.random(device, *shape, scale=scale, density=density).to(case.dtype)
 
     tensors = {"input": make(m, k).view(*tokens, k)}
-    shapes = [(*hidden, k)] * (len(LAYERS[case.op]) - 1) + [(n, *(hidden or [k]))]
+    stacked = 2 if case.op == PACKED.name else 1
+    shapes = [(stacked * sum(hidden), k)] * (len(LAYERS[case.op]) - 1) + [(n, *(hidden or [k]))]
     wide = FP32 if "autocast" in case.switches else case.dtype
     for (weight, bias), shape in zip(LAYERS[case.op], shapes, strict=True):
         tensors[weight] = make(*shape, scale=max(shape[1], 1) ** -0.5).to(wide)
@@ -214,9 +217,13 @@ class Reference:
         first, *others = LAYERS[case.op]
         input = values["input"].map(lambda t: t.reshape(m, k))
         pre = self.forward(input, *first)
+        order = slice(None, None, 1 if case.gate_first else -1)
+        if case.op == PACKED.name:
+            pre, up = halves(pre)[order]
         out = hidden = activated = steps.activate(pre, activation)
-        if case.op == "gated_mlp":
+        if case.op == GATED.name:
             up = self.forward(input, *others[0])
+        if case.op in (GATED.name, PACKED.name):
             hidden = steps.multiply(activated, up)
         if others:
             out = self.forward(hidden, *others[-1])
@@ -230,10 +237,14 @@ class Reference:
         grad, through_up = grad.map(lambda t: t.reshape(m, n)), None
         if others:
             grad = self.backward(grad, hidden, *others[-1], results)
-        if case.op == "gated_mlp":
-            through_up = self.backward(steps.multiply(grad, activated), input, *others[0], results)
-            grad = steps.multiply(grad, up)
-        grad = self.backward(steps.derive(grad, pre, activation), input, *first, results)
+        if case.op in (GATED.name, PACKED.name):
+            grad, grad_up = steps.multiply(grad, up), steps.multiply(grad, activated)
+        grad = steps.derive(grad, pre, activation)
+        if case.op == GATED.name:
+            through_up = self.backward(grad_up, input, *others[0], results)
+        if case.op == PACKED.name:
+            grad = side_by_side(*[grad, grad_up][order])
+        grad = self.backward(grad, input, *first, results)
         shape = values["input"].value.shape
         return results | {"input": steps.add(grad, through_up).map(lambda t: t.reshape(shape))}
 
@@ -241,7 +252,10 @@ class Reference:
 def op_of(case):
     if case.op != "linear":
         biases = {bias: None for _, bias in LAYERS[case.op]}
-        return partial(getattr(lt, case.op), **biases, recompute=case.recompute, fp8=case.scaling)
+        options = {"recompute": case.recompute, "fp8": case.scaling}
+        if case.op == PACKED.name:
+            options["gate_first"] = case.gate_first
+        return partial(getattr(lt, case.op), **biases, **options)
     if not case.scaling:
         return lt.linear
     options = {"grad_dtype": case.grad_dtype, "fast_accum": case.fast_accum}
@@ -295,7 +309,7 @@ def test_linear(device, seed, request):
 
 @each_seed
 def test_blocks(device, seed, request):
-    check_drawn(layer_cases(["mlp", "gated_mlp"], device), check_layer, device, seed, request)
+    check_drawn(layer_cases(list(BLOCKS), device), check_layer, device, seed, request)
 
 
 @each_seed
@@ -305,7 +319,7 @@ def test_linear_fp8(device, seed, request):
 
 @each_seed
 def test_fp8_blocks(device, seed, request):
-    cases = layer_cases(["mlp", "gated_mlp"], device, fp8=True)
+    cases = layer_cases(list(BLOCKS), device, fp8=True)
     check_drawn(cases, check_layer, device, seed, request)
 
 

@@ -105,11 +105,12 @@ def test_linear(activation, train):
 def test_blocks(fp8, train):
     def fn(x, up, gate, down, b):
         x = lt.mlp(x, up, b, down, None, "gelu", residual=x, fp8=fp8)
+        x = lt.packed_gated_mlp(x, up, down[:, : N // 2], gate_up_bias=b, gate_first=False, fp8=fp8)
         return lt.gated_mlp(x, gate, up, down, up_bias=b, fp8=fp8, recompute=True)
 
     seen = compared(fn, make(M, K), make(N, K), make(N, K), make(K, N), make(N), train=train)
     steps = {"_cast_fp8", "_gemm_fp8"} if fp8 else {"_gated_forward", "_gated_backward"}
-    assert seen >= (steps if train else {"lt_mlp", "lt_gated_mlp"})
+    assert seen >= (steps if train else {"lt_mlp", "lt_gated_mlp", "lt_packed_gated_mlp"})
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", "weight_only"])

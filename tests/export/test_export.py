@@ -14,7 +14,14 @@ from tests.support.oracle import assert_equal
 
 WIDTH, HIDDEN = 144, 40
 DYNAMIC = ({0: Dim("batch"), 1: Dim("length")},)
-PUBLIC = {"lt_linear", "lt_linear_fp8", "lt_mlp", "lt_gated_mlp", "lt_matmul_epilogue"}
+PUBLIC = {
+    "lt_linear",
+    "lt_linear_fp8",
+    "lt_mlp",
+    "lt_gated_mlp",
+    "lt_packed_gated_mlp",
+    "lt_matmul_epilogue",
+}
 
 
 class EveryOp(nn.Module):
@@ -45,7 +52,12 @@ class EveryOp(nn.Module):
         product = lt.matmul_epilogue(
             x, w, "gelu_aux_bias", bias=b, c=x, alpha=0.5, beta=2, amax=True
         )
-        layers = (layer(x) for layer in self.layers)
+        layers = [layer(x) for layer in self.layers]
+        down = w[:, : WIDTH // 2]
+        layers += [
+            lt.packed_gated_mlp(x, w, down, "relu2", gate_first=False, fp8=fp8)
+            for fp8 in (None, "row")
+        ]
         return *layers, self.square(x, x), static, product.out, product.aux, product.amax
 
 

@@ -100,7 +100,8 @@ def test_bad_arguments_of_a_block(any_device, op):
     assert_refused(lambda: op("channel", **operands), "channel", "row")
     assert_refused(lambda: op("weight_only", **operands), "weight_only")
     last = op.weights[-1]
-    assert_refused(lambda: op("row", **operands | {last: operands[last][:, :17]}), "17", "80")
+    rows = str(len(operands[op.weights[0]]))
+    assert_refused(lambda: op("row", **operands | {last: operands[last][:, :17]}), "17", rows)
     assert_refused(lambda: op("row", **operands | {last: operands[last].half()}), "float16")
     assert_refused(lambda: op("row", **operands | {last: operands[last].to(E4M3)}), "e4m3")
 

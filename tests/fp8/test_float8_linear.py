@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torch_ltmatmul as lt
-from tests.support.blocks import each_block
+from tests.support.blocks import each_unpacked_block
 from tests.support.frozen import each_scaling, relative_error
 from tests.support.oracle import assert_equal
 
@@ -119,7 +119,7 @@ def test_dtypes_under_autocast_are_those_of_nn_linear(device, dtype):
     assert {t.grad.dtype for t in (input, *layer.parameters())} == {torch.float32}
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("fp8", TRAINING_SCALINGS)
 def test_a_block_passes_fp8_to_its_op(device, block, fp8):
     model = block.module(64, 144, bias=True, fp8=fp8, device=device, dtype=torch.bfloat16)
@@ -131,7 +131,7 @@ def test_a_block_passes_fp8_to_its_op(device, block, fp8):
     assert_equal(model(input), getattr(lt, block.name)(input, **operands, fp8=fp8))
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("fp8", TRAINING_SCALINGS)
 def test_layers_called_one_by_one_still_compute_in_fp8(device, block, fp8):
     model = block.module(64, 144, bias=True, fp8=fp8, device=device, dtype=torch.bfloat16)
@@ -148,7 +148,7 @@ def test_layers_called_one_by_one_still_compute_in_fp8(device, block, fp8):
     assert max(map(relative_error, one_by_one, fused)) < 0.1
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize(
     "option", [("scaling", "tensor"), ("grad_dtype", torch.float8_e5m2), ("fast_accum", False)]
 )
@@ -159,7 +159,7 @@ def test_a_layer_with_options_of_its_own_is_not_fused_over(block, option):
     assert f"lt_{block.name}" not in ops_called(model, input)
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize(("fp8", "other"), [("row", nn.Linear), (None, lt.Float8Linear)])
 def test_a_layer_of_the_other_kind_keeps_its_precision(block, fp8, other):
     model = block.module(16, 32, fp8=fp8)
@@ -169,7 +169,7 @@ def test_a_layer_of_the_other_kind_keeps_its_precision(block, fp8, other):
     assert f"lt_{block.name}" not in called
 
 
-@each_block
+@each_unpacked_block
 def test_fp8_does_not_change_a_blocks_state_dict(block):
     torch.manual_seed(1)
     plain = block.module(16, 32)

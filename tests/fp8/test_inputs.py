@@ -133,9 +133,9 @@ def test_an_empty_sum_equals_a_sum_of_zeros(device, op, scaling, dim):
     operands, grad = step_operands(op, SMALL, device)
     zeros, empty = dict(operands), dict(operands)
     for name, tensor in operands.items():
-        if SMALL[dim] in tensor.shape:  # the sizes all differ
+        for size in {SMALL[dim], op.stacked * SMALL[dim]} & {*tensor.shape}:  # the sizes all differ
             zeros[name] = torch.zeros_like(tensor)
-            empty[name] = tensor.narrow(tensor.shape.index(SMALL[dim]), 0, 0)
+            empty[name] = tensor.narrow(tensor.shape.index(size), 0, 0)
     actual, expected = (op.run(given, scaling, grad) for given in (empty, zeros))
     assert [actual[name].shape for name in empty] == [tensor.shape for tensor in empty.values()]
     names = "out", "residual", op.biases[-1]

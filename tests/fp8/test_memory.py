@@ -59,7 +59,7 @@ def test_a_weight_that_does_not_train_needs_no_input(device, scaling, in_fp8):
 @each_scaling
 def test_a_block_keeps_its_pre_activations_and_fp8_copies(device, op, scaling):
     leaves = trainable(op.operands(SIZES, BF16, device))
-    pre_activations = (len(op.weights) - 1) * 2 * M * HIDDEN
+    pre_activations = op.stacked * (len(op.weights) - 1) * 2 * M * HIDDEN
     recomputed = saved_bytes(op, scaling, leaves, recompute=True)
     assert recomputed <= pre_activations + FP8_SHARE * 2 * M * K
     assert M * HIDDEN <= saved_bytes(op, scaling, leaves) - recomputed <= FP8_SHARE * 2 * M * HIDDEN

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import torch_ltmatmul as lt
-from tests.support.blocks import each_block
+from tests.support.blocks import each_unpacked_block
 from tests.support.frozen import (
     contents,
     each_scaling,
@@ -156,7 +156,7 @@ def test_other_failures_change_nothing_either():
             lt.quantize_weights([model])
 
 
-@each_block
+@each_unpacked_block
 @pytest.mark.parametrize("fp8", [None, "row"])
 def test_blocks_call_their_quantised_layers(device, block, fp8):
     model = block.module(64, 144, fp8=fp8, device=device, dtype=torch.bfloat16)

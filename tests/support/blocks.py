@@ -1,4 +1,4 @@
-"""`mlp` and `gated_mlp` behind one interface, so that a test can be written once for both."""
+"""The blocks behind one interface, so that a test can be written once for all."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,14 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
-from tests.support.oracle import check, integers, output_and_gradients, randn, stock_linear
+from tests.support.oracle import (
+    ACTIVATIONS,
+    check,
+    integers,
+    output_and_gradients,
+    randn,
+    stock_linear,
+)
 
 # Tokens, inputs, hidden units and outputs. No two are equal, so a mix-up cannot pass.
 ALIGNED = (48, 64, 160, 80)
@@ -45,6 +52,23 @@ def stock_gated_mlp(
     return stock_linear(hidden, down_weight, down_bias, residual=residual)
 
 
+def stock_packed_gated_mlp(
+    input,
+    gate_up_weight,
+    down_weight,
+    activation="silu",
+    *,
+    residual=None,
+    gate_up_bias=None,
+    down_bias=None,
+    gate_first=True,
+):
+    halves = stock_linear(input, gate_up_weight, gate_up_bias).chunk(2, -1)
+    gate, up = halves if gate_first else halves[::-1]
+    hidden = ACTIVATIONS[activation](gate) * up
+    return stock_linear(hidden, down_weight, down_bias, residual=residual)
+
+
 def positional(fn, names, **options):
     """`fn` as a function of the operands called `names`, in that order."""
     return lambda *tensors: fn(**dict(zip(names, tensors, strict=True)), **options)
@@ -71,23 +95,26 @@ class Block(NamedTuple):
     name: str
     ours: Callable
     stock: Callable
-    module: type
+    module: type | None
     layers: tuple[str, ...]  # the module's children; the first is activated, the last is the output
     weights: tuple[str, ...]
     biases: tuple[str, ...]
+    stacked: int = 1  # how many layers the first weight holds
 
     def operands(self, sizes, dtype, device, activation=None, *, bias=True, residual=False):
         """The function's keyword arguments, with results of about unit size."""
         m, k, hidden, n = sizes
         make = partial(randn, dtype=dtype, device=device)
-        shapes = [(hidden, k)] * (len(self.layers) - 1) + [(n, hidden)]
+        shapes = [(self.stacked * hidden, k)] * (len(self.weights) - 1) + [(n, hidden)]
         operands = {"input": make(m, k)}
         for weight, bias_name, shape in zip(self.weights, self.biases, shapes, strict=True):
             operands[weight] = make(*shape, scale=max(shape[1], 1) ** -0.5)
             operands[bias_name] = make(shape[0])
         if activation == "relu":
             first = "input", self.weights[0], self.biases[0]
-            operands.update(zip(first, _off_the_kink(m, k, hidden, dtype, device), strict=True))
+            operands.update(
+                zip(first, _off_the_kink(m, k, shapes[0][0], dtype, device), strict=True)
+            )
         if not bias:
             operands.update(dict.fromkeys(self.biases))
         return operands | {"residual": make(m, n) if residual else None}
@@ -119,8 +146,19 @@ GATED = Block(
     ("gate_weight", "up_weight", "down_weight"),
     ("gate_bias", "up_bias", "down_bias"),
 )
+PACKED = Block(
+    "packed_gated_mlp",
+    lt.packed_gated_mlp,
+    stock_packed_gated_mlp,
+    None,
+    (),
+    ("gate_up_weight", "down_weight"),
+    ("gate_up_bias", "down_bias"),
+    stacked=2,
+)
 
-each_block = pytest.mark.parametrize("block", [MLP, GATED], ids=lambda block: block.name)
+each_block = pytest.mark.parametrize("block", [MLP, GATED, PACKED], ids=lambda block: block.name)
+each_unpacked_block = pytest.mark.parametrize("block", [MLP, GATED], ids=lambda block: block.name)
 
 
 def usual_dtype(device):

@@ -56,6 +56,14 @@ def exactly(tensor):
     return Bounded(value, torch.zeros_like(value))
 
 
+def halves(x):
+    return [Bounded(*pair) for pair in zip(x.value.chunk(2, -1), x.error.chunk(2, -1), strict=True)]
+
+
+def side_by_side(a, b):
+    return Bounded(torch.cat([a.value, b.value], -1), torch.cat([a.error, b.error], -1))
+
+
 def quantize(x, group, dtype, static_scale=None):
     """What FP8 data stands for. Rounding is monotonic, so the ends of a range decide its image."""
     if x.value.numel() == 0:

@@ -1,4 +1,4 @@
-"""FP8 operands, the three FP8 ops spelled out in float64 on the CPU, and the rule for judging."""
+"""FP8 operands, the FP8 ops spelled out in float64 on the CPU, and the rule for judging."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_ltmatmul as lt
-from tests.support.blocks import GATED, MLP, present
+from tests.support.blocks import GATED, MLP, PACKED, present
 from tests.support.oracle import ACTIVATIONS, assert_equal, integers, linear_operands, randn
 
 E4M3, E5M2 = FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -150,6 +150,15 @@ def emulated_gated_mlp(recipe, input, activation, residual=None, **parameters):
 
     product = layer("gate", input, activation=activation) * layer("up", input)
     return layer("down", _Stored.apply(product, recipe.dtype), residual=residual)
+
+
+def emulated_packed_gated_mlp(recipe, input, activation, residual=None, gate_first=True, **given):
+    both = emulated_linear(recipe, input, given["gate_up_weight"], given["gate_up_bias"])
+    gate, up = both.chunk(2, -1)[:: 1 if gate_first else -1]
+    hidden = _Stored.apply(ACTIVATIONS[activation](gate) * up, recipe.dtype)
+    return emulated_linear(
+        recipe, hidden, given["down_weight"], given["down_bias"], residual=residual
+    )
 
 
 def eps_of(dtype, device, fast_accum=False):
@@ -297,13 +306,14 @@ def check_linear(
 
 
 class Op(NamedTuple):
-    """One of the three FP8 ops behind the interface of all."""
+    """One of the FP8 ops behind the interface of all."""
 
     name: str
     ours: Callable
     emulated: Callable
     weights: tuple[str, ...]
     biases: tuple[str, ...]
+    stacked: int = 1  # how many layers the first weight holds
 
     def option(self, scaling):
         return {"scaling" if self.name == "linear_fp8" else "fp8": scaling}
@@ -314,7 +324,7 @@ class Op(NamedTuple):
     def operands(self, sizes, dtype, device, *, lossless=False):
         """For `(tokens, inputs, hidden units, outputs)`, with every bias and a residual."""
         m, k, hidden, n = sizes
-        shapes = [(hidden, k)] * (len(self.weights) - 1)
+        shapes = [(self.stacked * hidden, k)] * (len(self.weights) - 1)
         shapes.append((n, hidden if shapes else k))
         make = partial(ternary if lossless else randn, dtype=dtype, device=device)
         operands = {"input": make(m, k), "residual": make(m, n)}
@@ -336,19 +346,22 @@ BLOCKS = (
     Op("mlp", lt.mlp, emulated_mlp, MLP.weights, MLP.biases),
     Op("gated_mlp", lt.gated_mlp, emulated_gated_mlp, GATED.weights, GATED.biases),
 )
+PACKED_BLOCK = Op(
+    PACKED.name, PACKED.ours, emulated_packed_gated_mlp, PACKED.weights, PACKED.biases, 2
+)
 
 
 def id_of(value):
     return value.name if isinstance(value, Op) else str(value)
 
 
-each_op = pytest.mark.parametrize("op", [LINEAR, *BLOCKS], ids=id_of)
+each_op = pytest.mark.parametrize("op", [LINEAR, *BLOCKS, PACKED_BLOCK], ids=id_of)
 each_op_and_recipe = pytest.mark.parametrize(
     ("op", "scaling"),
-    [*itertools.product([LINEAR, *BLOCKS], SCALINGS), (LINEAR, "weight_only")],
+    [*itertools.product([LINEAR, *BLOCKS, PACKED_BLOCK], SCALINGS), (LINEAR, "weight_only")],
     ids=id_of,
 )
-each_block = pytest.mark.parametrize("op", BLOCKS, ids=id_of)
+each_block = pytest.mark.parametrize("op", [*BLOCKS, PACKED_BLOCK], ids=id_of)
 
 # Tokens, inputs, hidden units and outputs. No two are equal, so a mix-up cannot pass.
 ALIGNED = (144, 160, 272, 176)

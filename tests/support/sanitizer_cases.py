@@ -60,6 +60,9 @@ def pointwise(device):
         yield ops._activate(x, activation)
         yield ops._activate(x, activation, x)
         yield from ops._gate_backward(x, x, x, activation)
+        packed = matrix((form[0], 2 * form[1], *form[2:]), dtype, device)
+        yield ops._activate(packed[:, : form[1]], activation, packed[:, form[1] :])
+        yield ops._gate_backward(x, packed, None, activation, dtype in (BF16, FP32))[0]
         sums_dtype = torch.promote_types(dtype, FP32)
         yield ops._linear_backward(x, None, None, None, "none", True, dtype)[2]
         yield ops._linear_backward(x, None, None, x, activation, True, sums_dtype)[2]
@@ -105,11 +108,13 @@ def around_gemms(device):
         x = matrix(form, dtype, device).requires_grad_()
         weight = matrix((form[1], form[1], 0, 0), dtype, device).requires_grad_()
         bias = vector(form[1], dtype, device).requires_grad_()
+        fp8 = "tensor" if dtype == BF16 else None
         with lt.force_route(*names):
             for out in (
                 lt.linear(x, weight, bias, "gelu", residual=x),
                 lt.mlp(x, weight, bias, weight, bias, "relu"),
-                lt.gated_mlp(x, weight, weight, weight, fp8="tensor" if dtype == BF16 else None),
+                lt.gated_mlp(x, weight, weight, weight, fp8=fp8),
+                lt.packed_gated_mlp(x, weight.repeat(2, 1), weight, fp8=fp8),
             ):
                 yield from torch.autograd.grad(out, (x, weight), x.detach())
     batches = matrix((3 * 5, 9, 0, 1), FP16, device).unflatten(0, (3, 5))
