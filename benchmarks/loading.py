@@ -68,7 +68,7 @@ def compare_times(root: Path, rounds: int) -> bool:
         "stock again": stock,
     }
     times = [[seconds(load) for load in loads.values()] for _ in range(rounds + 1)][1:]
-    medians = [statistics.median(column) for column in zip(*times, strict=True)]
+    medians: list[float] = [statistics.median(column) for column in zip(*times, strict=True)]
     print("\n| onto the GPU | wall s | over stock |\n|---|---|---|")
     for name, median in zip(loads, medians, strict=True):
         print(f"| {name} | {median:.3f} | {median / medians[0]:.3f} |")

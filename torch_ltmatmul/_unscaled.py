@@ -232,7 +232,7 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
     writes = name == "data=" or _AUGMENTED.fullmatch(name)
-    target = next(iter(_tensors(kwargs.get("out")) or tensors[: bool(writes)]), None)
+    target: Any = next(iter(_tensors(kwargs.get("out")) or tensors[: bool(writes)]), None)
     if target is first and not _is_wide(first):
         return _write(name, func, args, kwargs, layer)
     numbers = [each for each in args if isinstance(each, float)]

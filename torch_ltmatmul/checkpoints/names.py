@@ -49,10 +49,10 @@ class _Renamer:
         self, name: str, sources: list[tuple[str, StoredTensor]], *tensors: Tensor
     ) -> dict[str, Tensor]:
         converter = next(c for c in self.converters[::-1] if sources[0][0] in c.source_patterns)
-        converter = copy.deepcopy(converter)
+        twin: Any = copy.deepcopy(converter)
         for (pattern, part), tensor in zip(sources, tensors, strict=True):
-            converter.add_tensor(name, part.name, pattern, tensor)
-        results = converter.convert(name, model=self.model, config=self.model.config)
+            twin.add_tensor(name, part.name, pattern, tensor)
+        results = twin.convert(name, model=self.model, config=self.model.config)
         return {
             key: value[0] if isinstance(value, list) else value for key, value in results.items()
         }

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._unscaled import WEIGHT_DTYPE, plain
@@ -86,7 +87,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.scaling = quantization_config.scaling or "row"
         self.matches: list[Match] = []  # of an FP8 checkpoint
-        self.chosen: dict[str, nn.Module] = {}  # in any other, by the names of their weights
+        self.chosen: dict[str, Any] = {}  # in any other, by the names of their weights
         self.later: dict[str, nn.Module] = {}  # those of them that wait for the end of the load
         self.scales: dict[nn.Module, Scales] = {}
 
@@ -211,7 +212,11 @@ class Quantizer(HfQuantizer):
                 if match.is_widened:
                     data = narrowed(offloads.weight(layer).t(), scales.weight_scale)
                 else:
-                    data = offloads.weight(layer) if layer in read else layer.weight.detach()
+                    data = (
+                        offloads.weight(layer)
+                        if layer in read
+                        else layer.get_parameter("weight").detach()
+                    )
                 weights[source.name] = nn.Parameter(data.to(WEIGHT_DTYPE), requires_grad=False)
             if layer in read:
                 real = real_weight(layer, weights.pop(source.name), scales, self.dtypes[name])

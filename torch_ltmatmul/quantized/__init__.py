@@ -3,3 +3,6 @@
 from .layer import QuantizedLinear
 
 __all__ = ["QuantizedLinear"]
+
+# Pickles hold this name, and `torch.serialization.safe_globals` compares it with the class's.
+QuantizedLinear.__module__ = __name__

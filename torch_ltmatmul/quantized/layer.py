@@ -158,7 +158,7 @@ class QuantizedLinear(nn.Linear):
 
     def _thaw_to_train(self) -> None:
         """The parameter stays the same object, since the caller has it in hand."""
-        weight = self.weight
+        weight: Any = self.weight
         layers = holders(weight)
         if any(type(layer) is not QuantizedLinear for layer in layers):
             return
@@ -194,7 +194,7 @@ class QuantizedLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with without_subclasses():  # so that it holds plain tensors
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,

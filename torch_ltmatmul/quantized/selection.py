@@ -57,7 +57,7 @@ def select(model: nn.Module, filter: Filter | None) -> Selection:
     }
     adapters = {layer for parent in model.modules() for layer in adapter_modules(parent)}
     read = read_layers(model)
-    left = {}
+    left: dict[nn.Module, str] = {}
     for layer in layers.values():
         if isinstance(layer, QuantizedLinear):
             left[layer] = "it is frozen already"
