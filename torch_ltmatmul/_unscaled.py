@@ -64,10 +64,13 @@ class Unscaled(Tensor):
     ) -> Any:
         with without_subclasses():
             name = _name_of(func)
-            if name in _FACTS or _takes_the_scale(name, *args) or _is_from_a_graph(name, func):
+            is_safe = _takes_the_scale(name, *args) or _is_from_a_graph(name, func)
+            is_traced = torch.compiler.is_dynamo_compiling()
+            if name in _FACTS or (is_safe and is_traced):
                 return func(*args, **kwargs or {})
-            run = _run_eagerly if torch.compiler.is_dynamo_compiling() else _run
-            return run(name, func, args, kwargs or {})
+            if is_safe:
+                return _unguarded(func, args, kwargs or {})
+            return (_run_eagerly if is_traced else _run)(name, func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -135,6 +138,18 @@ def _is_from_a_graph(name: str, func: Any) -> bool:
     if namespace == "torch_ltmatmul":
         return name.startswith("_")  # our private ops all take the scale
     return namespace in ("aten", "prims") and not _PRODUCT.fullmatch(name)
+
+
+def _unguarded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """AOTInductor runs real weights under fake tensors' mode, which refuses any subclass."""
+    weights = [each for each in args if type(each) is Unscaled]
+    try:
+        for weight in weights:
+            weight.__class__ = nn.Parameter  # type: ignore[assignment]
+        return func(*args, **kwargs)
+    finally:
+        for weight in weights:
+            weight.__class__ = Unscaled
 
 
 def _tensors(value: Any) -> list[Tensor]:
