@@ -127,7 +127,7 @@ def ops_run(model, input=None):
 
 def blocks_run(model, input=None):
     counts = ops_run(model, input)
-    return counts["lt_mlp"] + counts["lt_gated_mlp"]
+    return counts["lt_mlp"] + counts["lt_gated_mlp"] + counts["lt_packed_gated_mlp"]
 
 
 def records(model):

@@ -8,9 +8,10 @@ from torch import fx
 
 from .._activation_table import Activation
 from .activations import match_activation
+from .halves import Packed
 from .nodes import only_user, operation
 
-OpName = Literal["linear", "mlp", "gated_mlp"]
+OpName = Literal["linear", "mlp", "gated_mlp", "packed_gated_mlp"]
 
 
 class Fusion(NamedTuple):
@@ -20,6 +21,7 @@ class Fusion(NamedTuple):
     layers: list[fx.Node]
     activation: Activation
     nodes: list[fx.Node]
+    gate_first: bool = True
 
 
 class BlockMatcher(ABC):
@@ -36,6 +38,10 @@ class BlockMatcher(ABC):
     @abstractmethod
     def accepts(self, fusion: Fusion) -> bool:
         """Whether the op may take the fusion's place."""
+
+    def rank(self, layer: fx.Node) -> int | None:
+        """The dimensions of the layer's output, if they are the same on every call."""
+        return None
 
     def same(self, a: int, b: int) -> bool:
         return a == b
@@ -54,11 +60,11 @@ class BlockMatcher(ABC):
         """The fusions in which the activation follows `layer`, best first."""
         match = match_activation(layer)
         if match is None:
-            return []
+            return self._packed(layer)
         alone = Fusion("linear", [layer], match.activation, [layer, *match.nodes])
         mlp = self._with_last_layer(alone._replace(op="mlp"))
         # In a longer stack, the next activation is better off with its own layer.
-        if mlp and match_activation(mlp[0].layers[-1]):
+        if mlp and (match_activation(last := mlp[0].layers[-1]) or self._packed(last)):
             return [alone, *mlp]
         return [*mlp, *self._gated(alone), alone]
 
@@ -78,6 +84,22 @@ class BlockMatcher(ABC):
             return []
         nodes = [*start.nodes, up, hidden]
         return self._with_last_layer(Fusion("gated_mlp", [gate, up], start.activation, nodes))
+
+    def _packed(self, layer: fx.Node) -> list[Fusion]:
+        halves = Packed(layer, self.width(layer), self.rank(layer), self.same).halves()
+        if halves is None:
+            return []
+        for gate, other in (halves.first, halves.second), (halves.second, halves.first):
+            if match := match_activation(gate):
+                up, hidden = _gating(match.nodes[-1])
+                if hidden is not None and up is other:
+                    nodes, first = (
+                        [layer, *halves.nodes, *match.nodes, hidden],
+                        gate is halves.first,
+                    )
+                    start = Fusion("packed_gated_mlp", [layer], match.activation, nodes, first)
+                    return self._with_last_layer(start)
+        return []
 
 
 def _gating(activated: fx.Node) -> tuple[fx.Node, fx.Node] | tuple[None, None]:

@@ -25,8 +25,15 @@ _SPELLINGS: dict[str, tuple[object, ...]] = {
     "gelu": (F.gelu,),
     "silu": (F.silu,),
 }
-_NAMES = {id(function): name for name, functions in _SPELLINGS.items() for function in functions}
 POINTWISE = frozenset(name.removesuffix("_") for name in _SPELLINGS)
+_SPELLINGS |= {
+    "chunk": (torch.chunk,),
+    "split": (torch.split,),
+    "tensor_split": (torch.tensor_split,),
+    "getitem": (operator.getitem,),
+    "floordiv": (operator.floordiv,),
+}
+_NAMES = {id(function): name for name, functions in _SPELLINGS.items() for function in functions}
 
 
 def is_known(function: object) -> bool:

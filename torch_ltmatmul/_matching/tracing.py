@@ -2,13 +2,14 @@
 
 `fx.symbolic_trace` runs the method on the real module, takes one side of each branch, and patches
 `nn.Module` for all threads meanwhile. Here only code without branches runs, and its `self`, globals
-and closure are stand-ins. So the graph is all that the method does, or there is no graph.
+and closure are stand-ins. So the graph is all that the method does, or there is no graph. On
+request a branch on an attribute runs too, and the graph then depends on that attribute.
 """
 
 import dis
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from inspect import CO_VARARGS, CO_VARKEYWORDS, getattr_static
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -22,9 +23,10 @@ from .nodes import is_known
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ESCAPES = ("IMPORT_", "MAKE_FUNCTION", "RETURN_GENERATOR", "YIELD_", "STORE_GLOBAL", "STORE_DEREF")
-_CONSTANTS = (bool, int, float, str, type(None))
+_FILLERS = ("TO_BOOL", "EXTENDED_ARG")
+_CONSTANTS = (bool, int, float, str, type(None), type(...))
 _ABSENT = object()
-_OPERATORS = ("add", "mul", "truediv", "pow")
+_OPERATORS = ("add", "mul", "truediv", "floordiv", "pow")
 
 
 class Doubt(Exception):
@@ -42,12 +44,27 @@ class Trace(NamedTuple):
     attributes: dict[str, dict[str, object]]
 
 
+def _tests_a_flag(code: CodeType, before: list[dis.Instruction], jump: dis.Instruction) -> bool:
+    """Whether `jump` belongs to an `if self.name`, whose outcome a recipe can check."""
+    if jump.opname == "JUMP_FORWARD":
+        return True
+    owner, read = [each for each in before if each.opname not in _FILLERS][-2:]
+    reads_self = owner.opname.startswith("LOAD_FAST") and owner.argval == code.co_varnames[0]
+    is_test = jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))
+    return is_test and jump.argval > jump.offset and reads_self and read.opname == "LOAD_ATTR"
+
+
 @lru_cache(maxsize=4096)
-def _is_straight(code: CodeType) -> bool:
-    return not getattr(code, "co_exceptiontable", b"") and not any(
-        each.opcode in _JUMPS or each.opname.startswith(_ESCAPES)
-        for each in dis.get_instructions(code)
-    )
+def _is_straight(code: CodeType, follows_flags: bool) -> bool:
+    instructions = list(dis.get_instructions(code))
+    for index, each in enumerate(instructions):
+        if each.opname.startswith(_ESCAPES):
+            return False
+        if each.opcode in _JUMPS and not (
+            follows_flags and _tests_a_flag(code, instructions[:index], each)
+        ):
+            return False
+    return not getattr(code, "co_exceptiontable", b"")
 
 
 def takes_one_argument(method: object) -> bool:
@@ -127,8 +144,17 @@ class _Value(_Unknown):
     def __init__(self, node: fx.Node) -> None:
         self._lt_node = node
 
-    def __getattr__(self, name: str) -> _StandIn:
+    def __getitem__(self, index: object) -> "_Value":
+        return _record(self._lt_node.graph, "call_function", operator.getitem, self, index)
+
+    def __iter__(self) -> Iterator["_Value"]:
+        """As a pair. The only use of an item that is ever recognised is as a half of a split."""
+        return iter((self[0], self[1]))
+
+    def __getattr__(self, name: str) -> object:
         graph = self._lt_node.graph
+        if name == "shape":
+            return _record(graph, "call_method", "size", self)
         return _opaque(f"a tensor's {name}", partial(_record, graph, "call_method", name, self))
 
 
@@ -136,6 +162,10 @@ def _record(graph: fx.Graph, op: str, target: Any, /, *args: object, **kwargs: o
     def operand(value: Any) -> Any:
         if type(value) is _Value:
             return value._lt_node
+        if type(value) in (tuple, list):
+            return type(value)(map(operand, value))
+        if type(value) is slice:
+            return slice(*map(operand, (value.start, value.stop, value.step)))
         return value if type(value) in _CONSTANTS else _refuse("it passes on more than tensors")
 
     named = {name: operand(value) for name, value in kwargs.items()}
@@ -157,8 +187,10 @@ for _name in _OPERATORS:
 
 
 class _Tracer:
-    def __init__(self, opens: Callable[[nn.Module, str], bool]) -> None:
-        self.opens = opens
+    def __init__(
+        self, opens: Callable[[nn.Module, str], bool], follows_flags: bool = False
+    ) -> None:
+        self.opens, self.follows_flags = opens, follows_flags
         self.trace = Trace(fx.Graph(), [], {})
 
     def depend(self, path: str, name: str, value: object) -> None:
@@ -196,7 +228,7 @@ class _Tracer:
 
     def run(self, function: FunctionType, /, *args: object, **kwargs: object) -> object:
         code = function.__code__
-        if not _is_straight(code):
+        if not _is_straight(code, self.follows_flags):
             _refuse(f"{function.__name__} has a branch, a loop or a context")
         scope: dict[str, object] = {"__builtins__": {}}
         for name in code.co_names:  # these include the names of attributes, which does no harm
@@ -241,6 +273,8 @@ class _Tracer:
         is_own = name in vars(module) and vars(module)[name] is value
         if not is_own or not (callable(value) or type(value) in _CONSTANTS):
             _refuse(f"it reads {joined(path, name)}")
+        if value is None and self.follows_flags:  # a module in its place would go unnoticed
+            _refuse(f"it reads {joined(path, name)}")
         if name == "training":
             return _Training(path)
         self.depend(path, name, value)
@@ -274,13 +308,15 @@ def trace(
     method: str,
     *,
     opens: Callable[[nn.Module, str], bool] = lambda module, path: False,
+    follows_flags: bool = False,
 ) -> Trace:
     """Traces `module.method(x)`, as it was before any conversion, or raises `Doubt`.
 
     Args:
         opens: True for the submodules whose forward is traced too, instead of being one node.
+        follows_flags: whether an `if self.name` is followed, as the attribute now has it.
     """
     if not takes_one_argument(getattr_static(stock_class(module), method, None)):
         _refuse(f"{method} does not take exactly one argument")
-    tracer = _Tracer(opens)
+    tracer = _Tracer(opens, follows_flags)
     return tracer.result(partial(tracer.method, module, "", method), method)

@@ -130,6 +130,9 @@ class _Rewrite(BlockMatcher):
         width: int = value(layer).shape[-1]
         return width
 
+    def rank(self, layer: fx.Node) -> int:
+        return len(value(layer).shape)
+
     def same(self, a: int, b: int) -> bool:
         return same_sizes([a], [b])
 
@@ -145,7 +148,9 @@ class _Rewrite(BlockMatcher):
             self._replace(fusion.nodes, _LINEAR, *layers[0][:3], fusion.activation)
         else:
             pairs: Any = [(layer.weight, layer.bias) for layer in layers]
-            named = {**op.operands(pairs), "activation": fusion.activation}
+            named: dict[str, Any] = {**op.operands(pairs), "activation": fusion.activation}
+            if not fusion.gate_first:
+                named["gate_first"] = False
             self._replace(fusion.nodes, op.overload, layers[0].input, **named)
 
     def _pad(self, node: fx.Node) -> None:

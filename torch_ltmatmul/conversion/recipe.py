@@ -15,7 +15,7 @@ from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, move
 from .._matching.blocks import OpName
 from .._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ..activations import Activation
-from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp
+from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp, packed_gated_mlp
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
 
@@ -99,6 +99,7 @@ class FusedOp(NamedTuple):
     layers: tuple[str, ...]
     activation: Activation
     fp8: BlockScaling | None
+    gate_first: bool = True
 
     def run(self, modules: Modules, value: Any, input: Tensor, residual: Any = None) -> Tensor:
         op, layers, activation, fp8 = self.op, self.layers, self.activation, self.fp8
@@ -110,17 +111,29 @@ class FusedOp(NamedTuple):
         last, last_bias = operands(modules[layers[-1]])
         if op == "mlp":
             return mlp(value, weight, bias, last, last_bias, activation, residual=residual, fp8=fp8)
-        up, up_bias = operands(modules[layers[1]])
-        return gated_mlp(
+        if op == "gated_mlp":
+            up, up_bias = operands(modules[layers[1]])
+            return gated_mlp(
+                value,
+                weight,
+                up,
+                last,
+                activation,
+                residual=residual,
+                gate_bias=bias,
+                up_bias=up_bias,
+                down_bias=last_bias,
+                fp8=fp8,
+            )
+        return packed_gated_mlp(
             value,
             weight,
-            up,
             last,
             activation,
             residual=residual,
-            gate_bias=bias,
-            up_bias=up_bias,
+            gate_up_bias=bias,
             down_bias=last_bias,
+            gate_first=self.gate_first,
             fp8=fp8,
         )
 

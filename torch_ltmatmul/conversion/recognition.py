@@ -91,7 +91,7 @@ class _Reader(BlockMatcher):
         for path in layers:
             self.bypassed[path] = type(self.layer(path)), settings(self.layer(path))
         fp8: Any = scaling_of(self.layer(layers[0]))  # a usable layer's is one that blocks have
-        return FusedOp(fusion.op, layers, fusion.activation, fp8)
+        return FusedOp(fusion.op, layers, fusion.activation, fp8, fusion.gate_first)
 
     def step(self, node: fx.Node, value: fx.Node) -> tuple[Step, fx.Node]:
         """The step that starts at `node` and takes `value`, and its last node."""
@@ -162,7 +162,16 @@ def _recipe(block: nn.Module, method: str, usable: Usable) -> Recipe:
             for fused in recipe.fused():
                 if len({path.rpartition(".")[0] for path in fused.layers}) > 1:
                     return recipe
-    recipe = _Reader(block, trace(block, method), usable).recipe(method)
+    try:
+        traced = trace(block, method)
+    except Doubt:
+        # The one branch that is followed: timm's GluMlp has a flag for the half that is the gate.
+        with suppress(Doubt):
+            recipe = _Reader(block, trace(block, method, follows_flags=True), usable).recipe(method)
+            if any(fused.op == "packed_gated_mlp" for fused in recipe.fused()):
+                return recipe
+        raise
+    recipe = _Reader(block, traced, usable).recipe(method)
     if not recipe.fused():
         raise Doubt("no converted layer is followed by a known activation")
     return recipe

@@ -84,7 +84,8 @@ def _recipe_calls(block: nn.Module, modules: Modules) -> Iterator[_Call]:
         fused = step.fused if isinstance(step, Residual) else step
         if isinstance(fused, FusedOp):
             layers = [modules[path] for path in fused.layers]
-            call = _fused_call(block, fused.op, layers, fused.activation, fused.fp8)
+            order = {} if fused.gate_first else {"gate_first": False}
+            call = _fused_call(block, fused.op, layers, fused.activation, fused.fp8, **order)
             yield call._replace(adds_input=isinstance(step, Residual) and step.adds_in_op(modules))
 
 
