@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import compress
@@ -91,6 +92,16 @@ def adapter_modules(parent: nn.Module) -> Iterator[nn.Module]:
     for name, child in parent.named_children():
         if name in getattr(parent, "adapter_layer_names", ()):
             yield from child.modules()
+
+
+def is_copying_to_train() -> bool:
+    """Whether PEFT is making its copy of one of the `modules_to_save`.
+
+    When it loads an adapter for inference it gives no other sign, though the copy is to take
+    trained values.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "update")
+    return any(type(f.f_locals.get("self")).__name__ == "ModulesToSaveWrapper" for f in frames)
 
 
 def accelerate_hook(module: nn.Module) -> Any:

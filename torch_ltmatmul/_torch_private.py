@@ -129,6 +129,11 @@ if not _can_see_hooks():  # decided here, because two of them run on each call o
     has_global_hooks = has_hooks = is_intercepted = _always
 
 
+def is_under_fsdp(module: nn.Module) -> bool:
+    """After a rename, a frozen layer refuses the weight that FSDP's mixed precision has widened."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
 def is_in_state_dict(module: nn.Module, key: str) -> bool:
     """Whether the parameter or buffer `key` is saved with `module`."""
     if not hasattr(module, "_non_persistent_buffers_set"):

@@ -1,23 +1,22 @@
 """A tensor type for FP8 weights that keeps them from being used without their scale.
 
 To all code the weight stays what it is: e4m3 values to move, save, compare and scale. The type
-passes on to whatever is computed from it, until that meets the scale. A product with the weight
-itself gets the real values. Any other product, and a write of other values, raises.
+passes on to whatever is computed from it, until that meets the scale. A product before then, and
+a write of other values, raises. Putting in the real weight instead would be wrong for a caller
+that scales the product afterwards.
 """
 
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
-from ._library import ops
 from ._torch_private import mark_as_parameter, outside_dynamo, without_subclasses
 
 WEIGHT_DTYPE = torch.float8_e4m3fn
+TRUSTED = "_lt_trusted"  # in the __dict__ of a layer whose model reads the scale itself
 THAW = "call torch_ltmatmul.dequantize_weights(model) first"
 SPARE = "leave the layer out with the filter of quantize_weights"
 
@@ -29,24 +28,27 @@ _PRODUCT = re.compile(
 _SCALED_PRODUCT = re.compile(r"\w*(scaled_(grouped_)?mm\w*|_fp8|dequantize\w*|_matmul_epilogue)")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|div|matmul|pow)__|__setitem__|\w*[^_]_")
 _HARMLESS_IN_PLACE = re.compile(r"(zero|detach|share_memory|requires_grad|set|resize)_")
-_LAYOUTS = re.compile(
+_MOVES = re.compile(
     r"T|mT|t|transpose|permute|view|reshape|flatten|unflatten|squeeze|unsqueeze|narrow|select"
-    r"|index_select|__getitem__|chunk|split|unbind|contiguous"
-)
-_COPIES = re.compile(
-    r"data|detach|clone|to|type|type_as|cpu|cuda|pin_memory|b?float(16)?|half|double"
+    r"|index_select|__getitem__|chunk|split|unbind|contiguous|data|detach|clone|to|type|type_as"
+    r"|cpu|cuda|pin_memory|b?float(16)?|half|double"
 )
 _SHAPE_ONLY = re.compile(r"\w+_like|new(_\w+)?|grad")
 _FROM_FIRST = re.compile(r"to|\w+_as")
 # What Dynamo may trace. Anything else leaves the graph, so that it is judged on real tensors.
-_FACTS = ("dtype", "device", "shape", "ndim", "is_cuda", "is_meta", "requires_grad", "size", "dim")
+_FACTS = (
+    *("dtype", "device", "shape", "ndim", "is_cuda", "is_meta", "requires_grad"),
+    *("size", "dim", "numel", "stride", "element_size", "is_contiguous", "is_floating_point"),
+)
 
 
 class _Origin(NamedTuple):
-    """The layers that share the weight, and the views that lead here, if nothing else does."""
+    """It may outlive its layers, as when another module adopts the weight."""
 
+    label: str
+    buffers: dict[str, Any]  # the layer's own, which hold the scale for as long as it is frozen
     layers: tuple[ref[nn.Module], ...]
-    views: tuple[Callable[[Tensor], Tensor], ...] | None
+    is_computed: bool = False  # and not merely moved, cut or widened
 
 
 class Unscaled(Tensor):
@@ -92,23 +94,26 @@ def plain(tensor: Tensor) -> Tensor:
     return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
 
 
-def _layers(tensor: Tensor) -> list[Any]:
-    """The layers behind `tensor` that are still frozen."""
-    alive = (layer() for layer in tensor._lt_origin.layers) if type(tensor) is Unscaled else ()
-    return [layer for layer in alive if layer is not None and "weight_scale" in layer._buffers]
+def is_guarded(tensor: object) -> bool:
+    return type(tensor) is Unscaled and "weight_scale" in tensor._lt_origin.buffers
 
 
-def holders(weight: Tensor) -> list[Any]:
+def holders(weight: Any) -> list[Any]:
     """The frozen layers that have `weight` as their parameter."""
-    return [layer for layer in _layers(weight) if layer._parameters["weight"] is weight]
+    alive = (layer() for layer in weight._lt_origin.layers) if is_guarded(weight) else ()
+    return [each for each in alive if each is not None and each._parameters["weight"] is weight]
 
 
-def guard(weight: Tensor | None, layer: nn.Module) -> None:
+def guard(weight: Tensor | None, layer: Any) -> None:
     """Makes `layer`'s parameter an `Unscaled` in place. Other subclasses stay as they are."""
-    if weight is not None and type(weight) in (nn.Parameter, Unscaled):
+    if (
+        weight is not None
+        and type(weight) in (nn.Parameter, Unscaled)
+        and TRUSTED not in vars(layer)
+    ):
         with without_subclasses():  # which raises now, if the guard could not work later
-            others = [other for other in holders(weight) if other is not layer]
-        vars(weight)["_lt_origin"] = _Origin((*map(ref, [layer, *others]),), ())
+            layers = [layer, *(other for other in holders(weight) if other is not layer)]
+        vars(weight)["_lt_origin"] = _Origin(layer._label(), layer._buffers, (*map(ref, layers),))
         mark_as_parameter(weight)
         weight.__class__ = Unscaled
 
@@ -174,74 +179,57 @@ def _is_scale(operand: object, scale: Tensor) -> bool:
     return bool(torch.isin(operand.flatten()[:4096].float(), values).all())
 
 
-def _real(tensor: Unscaled, dtype: torch.dtype) -> Tensor:
-    layer = _layers(tensor)[0]
-    values: Tensor = ops._dequantize(layer._parameters["weight"], layer.weight_scale, dtype)
-    for view in tensor._lt_origin.views or ():
-        values = view(values)
-    return values.to(tensor.device)
-
-
-def _with_real(value: Any, dtype: torch.dtype) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_with_real(each, dtype) for each in value)
-    return _real(value, dtype) if type(value) is Unscaled and _layers(value) else value
-
-
 def is_stored_form(tensor: Tensor) -> bool:
     """Whether `tensor` holds FP8 values as they were stored, here or elsewhere."""
-    is_computed = type(tensor) is Unscaled and tensor._lt_origin.views is None
+    is_computed = type(tensor) is Unscaled and tensor._lt_origin.is_computed
     return tensor.dtype == WEIGHT_DTYPE and not is_computed
 
 
-def unwritable(layer: Any) -> RuntimeError:
+def unwritable(label: str) -> RuntimeError:
     return RuntimeError(
-        f"cannot merge into or overwrite the frozen FP8 weight of {layer._label()}, because its "
+        f"cannot merge into or overwrite the frozen FP8 weight of {label}, because its "
         f"values belong to a scale. To merge an adapter or to change the weight, {THAW}"
     )
 
 
-def _unusable(layer: Any, name: str) -> RuntimeError:
+def unusable(label: str, name: str) -> RuntimeError:
     return RuntimeError(
-        f"{name.strip('_')} got the frozen FP8 weight of {layer._label()} without its scale. Call "
+        f"{name.strip('_')} got the frozen FP8 weight of {label} without its scale. Call "
         "the layer, or use torch_ltmatmul.dequantize(layer.weight, layer.weight_scale, dtype). "
         f"For code that you cannot change, such as an adapter's merge, {THAW}, or {SPARE}"
     )
 
 
-def _write(name: str, func: Any, args: Any, kwargs: dict[str, Any], layer: Any) -> Any:
+def _write(name: str, func: Any, args: Any, kwargs: dict[str, Any], label: str) -> Any:
     """Writes into FP8 values, which may take nothing but other FP8 values and zeros."""
     value = args[-1] if name == "__setitem__" else args[1] if len(args) > 1 else None
     if name in ("data=", "copy_", "__setitem__") and isinstance(value, Tensor):
         if is_stored_form(value):
             return func(*args, **kwargs)
-        if name == "data=" and type(value) is Unscaled and value._lt_origin.views is not None:
+        if name == "data=" and type(value) is Unscaled and not value._lt_origin.is_computed:
             return func(args[0], value.to(WEIGHT_DTYPE))  # a cast, which passes the weight by
     elif name in ("fill_", "__setitem__") and value == 0:
         return func(*args, **kwargs)
-    raise unwritable(layer)
-
-
-def _view(func: Any, args: Any, kwargs: dict[str, Any], index: int | None, values: Tensor) -> Any:
-    result = func(values, *args, **kwargs)
-    return result if index is None else result[index]
+    raise unwritable(label)
 
 
 def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = _tensors([*args, *kwargs.values()])
-    ours: list[Any] = [tensor for tensor in tensors if _layers(tensor)]
+    ours: list[Any] = [tensor for tensor in tensors if is_guarded(tensor)]
     if not ours or _SHAPE_ONLY.fullmatch(name) or _HARMLESS_IN_PLACE.fullmatch(name):
         if ours and name == "requires_grad_":
             _on_request_to_train(args[0], [True, *args[1:], *kwargs.values()][-1])
         return func(*args, **kwargs)
-    first, layer = ours[0], _layers(ours[0])[0]
+    first, origin = ours[0], ours[0]._lt_origin
+    label, scale = origin.label, origin.buffers["weight_scale"]
     if name == "requires_grad=":
         _on_request_to_train(*args)
         return func(*args)
     if _FROM_FIRST.fullmatch(name) and first is not tensors[0]:
         result = func(*args, **kwargs)
         if result.dtype == WEIGHT_DTYPE and _is_wide(tensors[0]):  # cast "like the weight"
-            return tensors[0].to(first.device, layer.compute_dtype)
+            dtypes = [layer.compute_dtype for layer in holders(first)]
+            return tensors[0].to(first.device, [*dtypes, tensors[0].dtype][0])
         return result
     if _SCALED_PRODUCT.fullmatch(name) and not any(map(_is_wide, ours)):
         return func(*args, **kwargs)
@@ -249,47 +237,38 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     writes = name == "data=" or _AUGMENTED.fullmatch(name)
     target: Any = next(iter(_tensors(kwargs.get("out")) or tensors[: bool(writes)]), None)
     if target is first and not _is_wide(first):
-        return _write(name, func, args, kwargs, layer)
+        return _write(name, func, args, kwargs, label)
     numbers = [each for each in args if isinstance(each, float)]
-    if any(_is_scale(each, layer.weight_scale) for each in tensors + numbers if each is not target):
+    if any(_is_scale(each, scale) for each in tensors + numbers if each is not target):
         if target is first and not isinstance(first, nn.Parameter):
             first.__class__ = Tensor
-        return _explained(name, func, args, kwargs, layer)
-    if _PRODUCT.fullmatch(name):
-        wide = [tensor.dtype for tensor in tensors if _is_wide(tensor)]
-        if not (all(map(is_stored_form, ours)) and (wide or name == "embedding")):
-            raise _unusable(layer, name)
-        real = partial(_with_real, dtype=[*wide, layer.compute_dtype][0])
-        return func(*real(args), **{key: real(value) for key, value in kwargs.items()})
-    if target is not None and _is_wide(target) and type(target) is not Unscaled:
-        raise _unusable(layer, name)
+        return _explained(name, func, args, kwargs, label)
+    spills = target is not None and _is_wide(target) and type(target) is not Unscaled
+    if spills or _PRODUCT.fullmatch(name):
+        raise unusable(label, name)
 
-    result = _explained(name, func, args, kwargs, layer)
-    layers, views = first._lt_origin
-    for index, tensor in enumerate(_tensors(result)):
-        if tensor is target and tensor is first:
-            tensor._lt_origin = _Origin(layers, None)
-        elif type(tensor) is Tensor and tensor.is_floating_point() and tensor is not target:
-            own = views if _COPIES.fullmatch(name) else None
-            if views is not None and _LAYOUTS.fullmatch(name) and tensor.dtype == first.dtype:
-                position = None if tensor is result else index
-                own = (*views, partial(_view, func, args[1:], kwargs, position))
+    result = _explained(name, func, args, kwargs, label)
+    origin = origin if _MOVES.fullmatch(name) else origin._replace(is_computed=True)
+    for tensor in _tensors(result):
+        is_new = type(tensor) is Tensor and tensor is not target
+        # A single number is a statistic of the stored values, such as their norm.
+        if (is_new and tensor.is_floating_point() and tensor.dim()) or tensor is target is first:
             tensor.__class__ = Unscaled
-            vars(tensor)["_lt_origin"] = _Origin(layers, own)
+            vars(tensor)["_lt_origin"] = origin
     return result
 
 
 _run_eagerly = outside_dynamo(_run)
 
 
-def _explained(name: str, func: Any, args: Any, kwargs: dict[str, Any], layer: Any) -> Any:
+def _explained(name: str, func: Any, args: Any, kwargs: dict[str, Any], label: str) -> Any:
     """PyTorch has little arithmetic on FP8, and says so without naming a layer."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
         if "Float8" not in str(error):
             raise
-        raise _unusable(layer, name) from error
+        raise unusable(label, name) from error
 
 
 def _on_request_to_train(weight: Tensor, requires_grad: bool) -> None:

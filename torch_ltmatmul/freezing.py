@@ -1,12 +1,14 @@
 """Freezes a model's linear layers in FP8, and thaws them."""
 
 import warnings
+from typing import Any
 
+import torch
 from torch import nn
 
 from ._changes import Model, all_or_nothing, check_model
 from ._choices import check_choice
-from ._libraries import unwrapped
+from ._libraries import adapter_modules, unwrapped
 from ._progress import with_progress
 from ._unscaled import Unscaled
 from .checkpoints.methods import give_methods, take_methods
@@ -59,10 +61,38 @@ def quantize_weights(
     return model
 
 
+def _dtype_around(layer: QuantizedLinear, dtypes: list[torch.dtype]) -> Any:
+    """A loop that casts parameters, as PEFT's preparation does, passes `compute_dtype` by."""
+    if layer.bias is not None:
+        return layer.bias.dtype
+    return layer.compute_dtype if layer.compute_dtype in dtypes or not dtypes else dtypes[0]
+
+
+def _matrix_dtypes(model: nn.Module) -> list[torch.dtype]:
+    adapters = {each for parent in model.modules() for each in adapter_modules(parent)}
+    own = (m for m in model.modules() if m not in adapters and not isinstance(m, QuantizedLinear))
+    return [
+        p.dtype for m in own for p in m.parameters(False) if p.dim() > 1 and p.is_floating_point()
+    ]
+
+
+def _tell_adapters(model: nn.Module) -> None:
+    """An adapter that was added to a frozen `Conv1D` took it for an `nn.Linear`."""
+    for name, module in model.named_modules():
+        layer = unwrapped(module)
+        if layer is not module and isinstance(layer, QuantizedLinear) and was_conv1d(layer):
+            if "fan_in_fan_out" not in vars(module):
+                raise TypeError(
+                    f"cannot dequantise {name}, a Conv1D: its adapter, a {type(module).__module__}."
+                    f"{type(module).__name__}, would merge into it transposed. Keep it unmerged"
+                )
+            vars(module)["fan_in_fan_out"] = True
+
+
 def dequantize_weights(model: Model) -> Model:
     """Turns `model`'s frozen layers back into unquantised ones in place, and returns it.
 
-    Each gets the class that it had before, and its real weight in its `compute_dtype`, so that an
+    Each gets the class that it had before, and its real weight in the model's dtype, so that an
     adapter can be merged into it. The weights do not ask for gradients. An error or an interrupt
     leaves the model as it was.
 
@@ -79,25 +109,23 @@ def dequantize_weights(model: Model) -> Model:
     if not layers:
         warnings.warn("dequantize_weights changed nothing: no layer is frozen", stacklevel=2)
         return model
-    offloads = Offloads(model)
+    offloads, dtypes = Offloads(model), _matrix_dtypes(model)
     weights: dict[int, nn.Parameter] = {}
     ties = {layer: id(layer.weight) for layer in layers.values()}
     for name, layer in with_progress(layers.items(), "dequantising"):
-        if type(layer) is not QuantizedLinear or type(layer.weight) is not Unscaled:
+        if type(layer) is not QuantizedLinear or type(layer.weight) not in (Unscaled, nn.Parameter):
             raise TypeError(
                 f"cannot dequantise {name or 'the layer'}, a {type(layer).__name__} with a "
                 f"{type(layer.weight).__name__} weight: do it before sharding or subclassing"
             )
         if ties[layer] not in weights:
-            real = thawed(layer, offloads.weight(layer), offloads.stored(layer, "weight_scale"))
+            stored = offloads.weight(layer), offloads.stored(layer, "weight_scale")
+            real = thawed(layer, *stored, _dtype_around(layer, dtypes))
             weights[ties[layer]] = nn.Parameter(real, requires_grad=False)
     with all_or_nothing(model) as undo:
+        _tell_adapters(model)
         for layer, tie in ties.items():
             thaw(layer, weights[tie])
             offloads.put_away(layer, undo)
-        for module in model.modules():
-            # An adapter that was added to a frozen Conv1D took it for an nn.Linear.
-            if "fan_in_fan_out" in vars(module) and was_conv1d(unwrapped(module)):
-                vars(module)["fan_in_fan_out"] = True
         take_methods(model, undo)
     return model

@@ -199,6 +199,16 @@ def test_fp8_experts_are_refused(tmp_path, load):
         load(AUTO, tmp_path)
 
 
+def test_a_pickled_checkpoint_loads_unless_it_is_fp8(tmp_path):
+    source = tiny_llama()
+    source.config.save_pretrained(tmp_path)
+    torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same_model(lt.from_pretrained(AUTO, tmp_path), lt.quantize_weights(source))
+    torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match=r"pytorch_model\.bin is FP8"):
+        lt.from_pretrained(AUTO, tmp_path)
+
+
 def test_from_pretrained_names_a_bad_file_or_argument(tmp_path):
     tiny_llama(quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="but is 'awq'"):

@@ -74,6 +74,28 @@ def test_lora_merges_once_the_weights_are_dequantised(device, make, safe_merge):
     assert relative_error(logits(merged), expected) < 1e-4
 
 
+def test_a_model_that_peft_has_cast_to_float32_merges_too():
+    model = peft.prepare_model_for_kbit_training(lt.quantize_weights(tiny_llama().bfloat16()))
+    model = adapted(model, peft.LoraConfig(target_modules=["up_proj"]))
+    expected = logits(model)
+    assert relative_error(logits(lt.dequantize_weights(model).merge_and_unload()), expected) < 0.05
+
+
+def test_an_adapter_that_would_merge_into_a_conv1d_transposed_is_refused():
+    model = adapted(lt.quantize_weights(tiny_gpt2()), peft.LoKrConfig(target_modules=["c_proj"]))
+    with unchanged(model), pytest.raises(TypeError, match=r"c_proj, a Conv1D.*transposed"):
+        lt.dequantize_weights(model)
+    with pytest.raises(RuntimeError, match=REMEDY):
+        logits(model.requires_grad_())
+
+
+def test_a_model_with_an_adapter_is_not_saved_over_its_base(tmp_path):
+    model = lt.quantize_weights(tiny_llama())
+    model.add_adapter(peft.LoraConfig(target_modules=["up_proj"]))
+    with pytest.raises(ValueError, match="this model has an adapter"):
+        lt.save_fp8_checkpoint(model, tmp_path)
+
+
 METHODS = {
     "dora": lambda **o: peft.LoraConfig(use_dora=True, **o),
     "pissa": lambda **o: peft.LoraConfig(init_lora_weights="pissa", **o),
@@ -113,11 +135,14 @@ def test_an_adapter_is_right_or_refused(method, first):
 
 @pytest.mark.filterwarnings("ignore:a frozen FP8 weight was asked")
 @pytest.mark.parametrize("filter", [None, everything], ids=["spared", "frozen"])
-def test_a_head_in_modules_to_save_trains(filter):
+def test_a_head_in_modules_to_save_trains_and_loads(filter, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
-    model = peft.get_peft_model(lt.quantize_weights(tiny_llama(), filter=filter), config)
+    base = lt.quantize_weights(tiny_llama(), filter=filter)
+    model = adapted(copy.deepcopy(base), config)
     model(TOKENS, labels=TOKENS).loss.backward()
     assert model.get_output_embeddings().modules_to_save["default"].weight.grad.any()
+    model.save_pretrained(tmp_path)
+    assert_equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
 
 
 @pytest.mark.filterwarnings("ignore:a frozen FP8 weight was asked")

@@ -1,4 +1,4 @@
-"""Code that uses a frozen weight itself gets the right value, or an error with the remedy."""
+"""Code that uses a frozen weight takes the scale too, or gets an error with the remedy."""
 
 import copy
 import io
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_ltmatmul as lt
-from tests.support.frozen import E4M3, each_scaling, real_weight, relative_error, unchanged
+from tests.support.frozen import E4M3, real_weight, relative_error, unchanged
 from tests.support.oracle import assert_equal
 
 K, N = 200, 136
@@ -26,7 +26,6 @@ def cases(**table):
     return pytest.mark.parametrize("use", table.values(), ids=table)
 
 
-@each_scaling
 @pytest.mark.parametrize("autocast", [False, True])
 @cases(
     linear=lambda x, w: F.linear(x, w),
@@ -41,13 +40,39 @@ def cases(**table):
     convolution=lambda x, w: F.conv1d(x[..., None], w[..., None]),
     embedding=lambda x, w: F.embedding(torch.tensor([3, 135], device=x.device), w),
 )
-def test_a_product_with_the_weight_itself_gets_the_real_one(device, scaling, autocast, use):
-    layer, x = frozen(scaling, device=device), torch.randn(5, K, device=device)
-    expected = use(x, real_weight(layer.weight, layer.weight_scale).to(x))
-    with torch.autocast(device, torch.bfloat16, autocast):
-        out = use(x, layer.weight)
-    assert type(out) is torch.Tensor
-    assert relative_error(out, expected) < 0.01
+def test_a_product_with_the_weight_itself_is_refused(device, autocast, use):
+    layer, x = frozen(device=device), torch.randn(5, K, device=device)
+    with (
+        torch.autocast(device, torch.bfloat16, autocast),
+        pytest.raises(RuntimeError, match=REMEDY),
+    ):
+        use(x, layer.weight)
+
+
+def test_the_guard_outlives_its_layer():
+    adopter = nn.Linear(K, N)
+    adopter.weight = frozen().weight
+    with pytest.raises(RuntimeError, match=REMEDY):
+        adopter.bfloat16()(torch.randn(5, K).bfloat16())
+
+
+def test_a_tie_between_frozen_layers_takes_the_scale_along():
+    first, second, x = frozen(bias=False), frozen(bias=False), torch.randn(5, K)
+    first.weight_scale *= 5
+    second.weight = first.weight
+    assert_equal(second(x), first(x))
+
+
+def test_real_values_cannot_stand_in_for_one_call():
+    with pytest.raises(RuntimeError, match=REMEDY):
+        torch.func.functional_call(frozen(), {"weight": torch.randn(N, K)}, torch.randn(5, K))
+
+
+@pytest.mark.gpu
+def test_a_replica_of_data_parallel_runs():
+    layer, x = frozen(device="cuda"), torch.randn(5, K, device="cuda")
+    (replica,) = nn.parallel.replicate(layer, [0])
+    assert_equal(replica(x), layer(x))
 
 
 @cases(
@@ -59,6 +84,7 @@ def test_a_product_with_the_weight_itself_gets_the_real_one(device, scaling, aut
     summed=lambda x, w: F.linear(x, w.float() + x[0]),
     copied=lambda x, w: F.linear(x, copy.deepcopy(w).float()),
     as_input=lambda x, w: nn.Linear(K, 2)(x * w.float()[0]),
+    into_a_frozen_layer=lambda x, w: lt.QuantizedLinear(K, 2)(w.float()[:5]),
     in_our_block=lambda x, w: lt.mlp(x, w.float(), None, torch.ones(2, N), None),
     in_fp8=lambda x, w: lt.linear_fp8(x, w.float()),
     narrowed_input=lambda x, w: F.linear(x.to(w.dtype), w),
@@ -115,6 +141,7 @@ def test_the_weight_is_still_a_parameter_of_e4m3_values():
     layer = lt.quantize_weights(stock)
     assert isinstance(layer.weight, nn.Parameter)
     assert layer.weight is next(layer.parameters())
+    assert torch.zeros(()).add_(layer.weight.float().norm()) == data.float().norm()
     assert (layer.weight.float() - data.float()).abs().max().item() == 0
     assert_equal(layer.weight.view(torch.uint8), data.view(torch.uint8))
     assert "float8_e4m3fn" in repr(layer.weight)
@@ -196,7 +223,7 @@ def test_a_weight_that_is_asked_to_train_does(device, use):
 
 def test_one_that_cannot_train_says_so():
     layer = type("Own", (lt.QuantizedLinear,), {})(K, N).requires_grad_()
-    with pytest.raises(RuntimeError, match=r"Own\(in_features=200.* is asked for a gradient"):
+    with pytest.raises(RuntimeError, match=r"Own\(200, 136\) is asked for a gradient"):
         layer(torch.randn(5, K))
 
 
@@ -215,7 +242,6 @@ def test_compiled_code_is_guarded_too():
     assert relative_error(run(by_hand, fullgraph=True), expected) < 0.04
     real = lambda x: F.linear(x, lt.dequantize(layer.weight, layer.weight_scale, x.dtype))  # noqa: E731
     assert relative_error(run(real, fullgraph=True), expected) < 1e-5
-    assert relative_error(run(lambda x: F.linear(x, layer.weight)), expected) < 1e-5
     assert (
         relative_error(run(lambda x: x @ (layer.weight.float() * layer.weight_scale).T), expected)
         < 1e-5

@@ -91,7 +91,7 @@ class KnowsTheScale(Base):
 
     def forward(self, x):
         scale = getattr(self.a, "weight_scale", 1)
-        return F.linear(x, self.a.weight.float() * scale)
+        return (F.linear(x, self.a.weight.float()).T * scale).T
 
 
 each_reader = pytest.mark.parametrize(

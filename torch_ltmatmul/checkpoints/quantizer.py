@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -32,7 +33,7 @@ from ..quantized.selection import (
 )
 from ..quantized.weights import FrozenWeight, Scales, narrowed, quantized
 from .files import open_files
-from .formats import BYSTANDERS, INPUT_SCALES, OURS, WEIGHT_SCALES, Schemes, read_schemes
+from .formats import BYSTANDERS, INPUT_SCALES, OURS, WEIGHT_SCALES, read_schemes
 from .loading import frozen_weight, real_weight
 from .matching import Match, Matcher, check_values, some
 from .methods import give_methods, strip_config
@@ -100,6 +101,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         files = [Path(file) for file in kwargs["checkpoint_files"]]
+        _refuse_pickled_fp8([file for file in files if file not in _readable(files)])
         with torch.device("cpu"), open_files(_readable(files)) as stored:
             self._match(model, stored, files[0].parent)
         self.dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
@@ -123,10 +125,6 @@ class Quantizer(HfQuantizer):
         scales = {prefix + key for prefix in plain for key in WEIGHT_SCALES}
         if stray := scales & matcher.unused:
             raise ValueError(f"the weight beside the checkpoint's {some(stray)} is not F8_E4M3")
-        if not stored and schemes != Schemes():
-            raise ValueError(
-                f"the config in {folder} says FP8, but the weights are not safetensors"
-            )
         found = {match.scales.scaling for match in self.matches if match.scales}
         if found and request.scaling is not None and found != {request.scaling}:
             message = f"this checkpoint is FP8 already, so it keeps its scaling {sorted(found)}"
@@ -238,6 +236,16 @@ class Quantizer(HfQuantizer):
             elif layer in self.scales or (name in self.later and layer in still_chosen):
                 later[name.removesuffix(".weight")] = layer
         return frozen | quantized_layers(later, self.scaling, offloads)
+
+
+def _refuse_pickled_fp8(files: list[Path]) -> None:
+    for file in files:
+        for name, tensor in load_state_dict(str(file), map_location="meta").items():
+            if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize == 1:
+                raise ValueError(
+                    f"{name} in {file} is FP8, and only safetensors files are read with their "
+                    "scales. Load it by quantize_weights and load_state_dict, and save it again"
+                )
 
 
 def _readable(files: list[Path]) -> dict[Path, list[str]]:

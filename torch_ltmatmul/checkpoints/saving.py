@@ -64,6 +64,11 @@ def save_fp8_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> Non
         raise ValueError(
             f"this {type(model).__name__} has no frozen layer: call quantize_weights first"
         )
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise ValueError(
+            "this model has an adapter. Save that with save_pretrained, or call "
+            "dequantize_weights, merge it, and call quantize_weights"
+        )
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     stale = [folder / SINGLE, folder / INDEX]

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, subclass
-from .._libraries import conv1d, is_conv1d
+from .._libraries import conv1d, is_conv1d, is_copying_to_train
 from .._pickled_weight import pickled
-from .._torch_private import without_subclasses
+from .._torch_private import is_under_fsdp, without_subclasses
 from .._unscaled import (
     SPARE,
     THAW,
+    TRUSTED,
     WEIGHT_DTYPE,
     guard,
     holders,
+    is_guarded,
     is_stored_form,
     release,
+    unusable,
     unwritable,
 )
 from ..functional import SCALINGS, Scaling, dequantize, linear_fp8
@@ -51,7 +54,7 @@ class QuantizedLinear(nn.Linear):
 
     Attributes:
         weight: e4m3 `[out_features, in_features]`. The real weight is this times `weight_scale`.
-            A product or a merge that would miss the scale gets the real weight, or raises.
+            A product or a merge that would miss the scale raises.
         weight_scale: float32, with one value for the tensor, each row or each 128 x 128 block.
         input_scale: float32 `[1]`, or `None` where inputs are scaled as they come.
         scaling: How inputs are quantised, as in `linear_fp8`.
@@ -104,13 +107,15 @@ class QuantizedLinear(nn.Linear):
         self.input_limit = frozen.scales.input_limit
 
     def _label(self) -> str:
-        name = vars(self).get(_NAME)
-        return f"the layer {name}" if name else f"{type(self).__name__}({self.extra_repr()})"
+        name, sizes = vars(self).get(_NAME), f"{self.in_features}, {self.out_features}"
+        return f"the layer {name}" if name else f"{type(self).__name__}({sizes})"
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and isinstance(param, nn.Parameter):
             if not is_stored_form(param):
-                raise unwritable(self)
+                raise unwritable(self._label())
+            for donor in holders(param)[:1]:  # a tie to another frozen layer takes its scale too
+                self._buffers["weight_scale"] = donor.weight_scale.clone()
             guard(param.requires_grad_(False), self)
         super().register_parameter(name, param)
 
@@ -136,16 +141,21 @@ class QuantizedLinear(nn.Linear):
                 f"{self._label()} got an input of {input.dtype}, which has no scale. If the model "
                 f"casts it to the dtype of the layer's weight, {SPARE}, or {THAW}"
             )
+        if type(input) is not Tensor and is_guarded(input):
+            raise unusable(vars(input)["_lt_origin"].label, self._label())
         if self.input_limit is not None:
             input = input.clamp(-self.input_limit, self.input_limit)
         with without_subclasses():
-            weight: Any = parameters["weight"]
+            # A replica of nn.DataParallel has them as plain attributes.
+            weight: Any = parameters["weight"] if parameters else self.weight
             if weight.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError(
                     f"the frozen FP8 weight of {self._label()} is asked for a gradient. To train "
                     f"it, {THAW}; otherwise set its requires_grad to False"
                 )
             if weight.dtype is not WEIGHT_DTYPE:  # FSDP's mixed precision widens it, with no loss
+                if not is_under_fsdp(self):
+                    raise unwritable(self._label())
                 weight = weight.detach().to(WEIGHT_DTYPE)
             return linear_fp8(
                 input,
@@ -160,14 +170,15 @@ class QuantizedLinear(nn.Linear):
         """The parameter stays the same object, since the caller has it in hand."""
         weight: Any = self.weight
         layers = holders(weight)
-        if any(type(layer) is not QuantizedLinear for layer in layers):
+        # An adapter around a Conv1D would have to learn of its layout. The forward says what to do.
+        if any(type(layer) is not QuantizedLinear or was_conv1d(layer) for layer in layers):
             return
         warnings.warn(
             "a frozen FP8 weight was asked for a gradient, so its layer is now unquantised "
             "and trains. To keep it frozen, leave its requires_grad False",
             stacklevel=5,
         )
-        values = thawed(self, weight.detach(), self.weight_scale)
+        values = thawed(self, weight.detach(), self.weight_scale, self.compute_dtype)
         release(weight)
         weight.data = values
         for layer in layers:
@@ -236,6 +247,8 @@ class QuantizedLinear(nn.Linear):
         parameters = state["_parameters"] | {"weight": state["_parameters"]["weight"].weight}
         super().__setstate__(state | {"_parameters": parameters})  # type: ignore[no-untyped-call]
         guard(parameters["weight"], self)
+        if is_copying_to_train():
+            self.weight.requires_grad_().requires_grad_(False)
 
     def extra_repr(self) -> str:
         static = "" if self.input_scale is None else ", static=True"
@@ -259,9 +272,9 @@ def freeze(layer: nn.Module, frozen: FrozenWeight, name: str) -> None:
     layer._hold(frozen)
 
 
-def thawed(layer: QuantizedLinear, stored: Tensor, scale: Tensor) -> Tensor:
+def thawed(layer: QuantizedLinear, stored: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """The real values of `layer`'s stored weight, in the layout that it has when not frozen."""
-    real = dequantize(stored, scale.to(stored.device), layer.compute_dtype)
+    real = dequantize(stored, scale.to(stored.device), dtype)
     return real.t().contiguous() if was_conv1d(layer) else real
 
 
@@ -277,7 +290,7 @@ def thaw(layer: nn.Module, weight: nn.Parameter) -> None:
     layer._parameters["weight"] = weight
     del layer._buffers["weight_scale"], layer._buffers["input_scale"]
     sizes = ("in_features", "out_features") if is_conv1d(kind) else ()
-    for key in (_NAME, "compute_dtype", "input_limit", "scaling", *sizes):
+    for key in (_NAME, TRUSTED, "compute_dtype", "input_limit", "scaling", *sizes):
         state.pop(key, None)
     if scaling is not None:
         state["scaling"] = scaling

@@ -219,6 +219,12 @@ class _Body:
 
 def read_layers(model: nn.Module) -> set[nn.Module]:
     """The modules whose `weight` another module reads, unless it reads their `weight_scale` too."""
+    found = reads(model)
+    return found["weight"] - found["weight_scale"]
+
+
+def reads(model: nn.Module) -> dict[str, set[nn.Module]]:
+    """The modules whose `weight`, and those whose `weight_scale`, another module reads."""
     survey = _Survey()
     for module in model.modules():
         if any(module.children()):
@@ -226,4 +232,4 @@ def read_layers(model: nn.Module) -> set[nn.Module]:
                 survey.method(module, entry, [], {})
             if getattr(module, "lora_magnitude_vector", None):  # DoRA takes the weight's norm
                 survey.reads["weight"].add(module.get_submodule("base_layer"))
-    return survey.reads["weight"] - survey.reads["weight_scale"]
+    return survey.reads

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from .._libraries import adapter_modules, has_foreign_forward, is_conv1d, spared_heads
 from .._progress import with_progress
-from .._unscaled import WEIGHT_DTYPE, Unscaled
+from .._unscaled import TRUSTED, WEIGHT_DTYPE, Unscaled
 from ..functional import Scaling, dequantize
 from ..nn import Float8Linear, Linear
 from .layer import QuantizedLinear, freeze
 from .offload import Offloads
-from .readers import read_layers
+from .readers import read_layers, reads
 from .weights import FrozenWeight, Scales, quantized
 
 Filter = Callable[[nn.Module, str], bool]
@@ -122,10 +122,12 @@ def _check_names(name: str, layer: nn.Module) -> None:
 
 
 def freeze_layers(model: nn.Module, layers: dict[nn.Module, FrozenWeight], undo: ExitStack) -> None:
-    offloads = Offloads(model)
+    offloads, trusted = Offloads(model), reads(model)["weight_scale"]
     for name, module in model.named_modules():
         if module in layers:
             _check_names(name, module)
+            if module in trusted:
+                vars(module)[TRUSTED] = True
             freeze(module, layers[module], name)
             offloads.put_away(module, undo)
         # The inference fast paths of these two read their layers' weights, without the scales.
