@@ -15,7 +15,7 @@ struct GatedForwardStep {
   const Tensor& input;
   const Layer &gate, &up;  // the second has no weight if the first is packed
   Tail tail;
-  bool gate_first;
+  bool gate_first = true;
 };
 
 // The hidden layer, then what is kept.
@@ -67,7 +67,7 @@ struct GatedBackwardStep {
   const Context& context;
   const Tensor &grad, &down_weight, &gate, &up;
   Tail tail;
-  bool gate_first;
+  bool gate_first = true;
 };
 
 std::optional<Results> derive_gate_in_kernel(const GatedBackwardStep& step, Route /*route*/,

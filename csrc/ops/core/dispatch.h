@@ -14,12 +14,12 @@ inline void define(torch::Library& m, const char* schema) {
 }
 
 // The handle of the op whose signature `kFunction` has. The slow lookup is made once.
-template <auto& kFunction>
+template <auto* kFunction>
 const auto& op_like(const char* name) {
   static const auto handle =
       c10::Dispatcher::singleton()
           .findSchemaOrThrow((std::string("torch_ltmatmul::") + name).c_str(), "")
-          .typed<std::remove_reference_t<decltype(kFunction)>>();
+          .typed<std::remove_pointer_t<decltype(kFunction)>>();
   return handle;
 }
 

@@ -146,7 +146,7 @@ struct BiasGradientStep {
   const Context& context;
   const Gemm& gemm;
   const Matrix& grad;
-  bool transposed;
+  bool transposed = false;
 };
 
 std::optional<Results> sum_in_kernel(const BiasGradientStep& step, Route route, bool /*timed*/) {

@@ -19,7 +19,7 @@ struct ForwardStep {
   const Context& context;
   Gemm& gemm;
   Tail tail;
-  const char* op;
+  const char* op = "";
 };
 
 bool try_epilogue(const ForwardStep& step) {
