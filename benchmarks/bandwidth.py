@@ -8,7 +8,7 @@ from .timer import Operands, Timer, Variant
 SIZES = ((16384, 4096), (8192, 14336))
 
 # The driver's copy and an element-wise kernel differ a little. The faster one is the ceiling.
-_COPIES: dict[str, Variant] = {
+COPIES: dict[str, Variant] = {
     "clone": lambda tensor, *_: tensor.clone(),
     "neg": lambda tensor, *_: tensor.neg(),
 }
@@ -29,9 +29,9 @@ class Kernel(NamedTuple):
 
         with table.case(f"{self.size[0]}x{self.size[1]} {self.name}") as row:
             rotation = timer.rotation(operands)
-            timing = timer.gpu_time({**_COPIES, "ours": self.run}, rotation)
+            timing = timer.gpu_time({**COPIES, "ours": self.run}, rotation)
             kilobytes = rotation[0][0].nbytes / 1e3  # per microsecond, these are GB/s
-            copy = 2 * kilobytes / min(timing.microseconds[name] for name in _COPIES)
+            copy = 2 * kilobytes / min(timing.microseconds[name] for name in COPIES)
             ours = (self.reads + self.writes) * kilobytes / timing.microseconds["ours"]
             row.add_times(timing)
             row.cells.update({"copy GB/s": copy, "ours GB/s": ours, "share of copy": ours / copy})

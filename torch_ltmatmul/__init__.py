@@ -21,6 +21,8 @@ from .functional import (
     mlp,
     packed_gated_mlp,
     quantize,
+    rms_norm,
+    rotary,
 )
 from .nn import MLP, Float8Linear, GatedMLP, Linear, LinearActivation
 from .plan import Candidate, Plan, UnsupportedError, supported
@@ -78,6 +80,8 @@ __all__ = [
     "quantize_weights",
     "report",
     "revert",
+    "rms_norm",
+    "rotary",
     "save_fp8_checkpoint",
     "save_plans",
     "set_cache_capacity",

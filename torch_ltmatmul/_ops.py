@@ -12,7 +12,16 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from ._library import ops
-from .functional import gated_mlp, linear, linear_fp8, matmul_epilogue, mlp, packed_gated_mlp
+from .functional import (
+    gated_mlp,
+    linear,
+    linear_fp8,
+    matmul_epilogue,
+    mlp,
+    packed_gated_mlp,
+    rms_norm,
+    rotary,
+)
 from .functional._blocks import unfused_gated_mlp, unfused_mlp, unfused_packed_gated_mlp
 
 Formula = Callable[..., int]  # of an op's arguments and `out_val`, its result
@@ -133,6 +142,8 @@ _ROWS = (
         unfused_packed_gated_mlp,
     ),
     Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
+    Op("rms_norm", rms_norm),
+    Op("rotary", rotary),
 )
 OPS = {op.name: op for op in _ROWS}
 
@@ -146,6 +157,8 @@ STEPS: dict[str, Formula | None] = {
     "_weight_only_linear": _forward_flops,
     "_activate": None,
     "_gate_backward": None,
+    "_rms_norm_backward": None,
+    "_rotary_backward": None,
     "_cast_fp8": None,
     "_dequantize_rows": None,
     "_quantize": None,

@@ -101,6 +101,20 @@ def decoding(device):
             yield ops._weight_only_linear(input, matrix(weight, E4M3, device), scale, bias)
 
 
+def norms(device):
+    wide = (3, 1032, 0, 0), (2, 8200, 0, 0)  # rows of several warps, and of four chunks a thread
+    for dtype, form in itertools.product(DTYPES, (*FORMS, TALL, *wide)):
+        x, columns = matrix(form, dtype, device), form[1]
+        for factor_dtype, interleaved in ((dtype, False), (FP32, True)):
+            weight = vector(columns, factor_dtype, device)
+            yield lt.rms_norm(x, weight)
+            yield from ops._rms_norm_backward(x, x, weight, 1e-6, 0.0, True, True)
+            table = vector(
+                columns // 2 * 2 if interleaved else columns // 32 * 16, factor_dtype, device
+            )
+            yield lt.rotary(x, table, table, interleaved=interleaved)
+
+
 def around_gemms(device):
     """What only an op reaches: bias, residual and mask in the activation kernels, and cropping."""
     routes = (("unfused", "drelu", "padded", "column_sum"), ("fused", "unpadded"))
@@ -125,7 +139,7 @@ def around_gemms(device):
 def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
-    for cases in (pointwise, casts, decoding, *([around_gemms] if gemms else [])):
+    for cases in (pointwise, casts, decoding, norms, *([around_gemms] if gemms else [])):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

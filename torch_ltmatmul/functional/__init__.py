@@ -16,6 +16,7 @@ from ._fp8 import (
 )
 from ._linear import linear
 from ._matmul import Epilogue, MatmulResult, matmul_epilogue
+from ._norm import rms_norm, rotary
 
 __all__ = [
     "BLOCK",
@@ -33,6 +34,8 @@ __all__ = [
     "mlp",
     "packed_gated_mlp",
     "quantize",
+    "rms_norm",
+    "rotary",
 ]
 
 MatmulResult.__module__ = __name__  # pickles hold this name
