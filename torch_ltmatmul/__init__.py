@@ -13,9 +13,11 @@ from .flops import GEMM_OPS
 from .freezing import dequantize_weights, quantize_weights
 from .functional import (
     MatmulResult,
+    cross_entropy,
     dequantize,
     gated_mlp,
     linear,
+    linear_cross_entropy,
     linear_fp8,
     matmul_epilogue,
     mlp,
@@ -59,6 +61,7 @@ __all__ = [
     "cache_info",
     "compile_options",
     "convert",
+    "cross_entropy",
     "cublaslt_version",
     "decompositions",
     "dequantize",
@@ -69,6 +72,7 @@ __all__ = [
     "from_pretrained",
     "gated_mlp",
     "linear",
+    "linear_cross_entropy",
     "linear_fp8",
     "load_fp8_checkpoint",
     "load_plans",

@@ -23,6 +23,7 @@ from .functional import (
     rotary,
 )
 from .functional._blocks import unfused_gated_mlp, unfused_mlp, unfused_packed_gated_mlp
+from .functional._loss import cross_entropy, linear_cross_entropy
 
 Formula = Callable[..., int]  # of an op's arguments and `out_val`, its result
 
@@ -50,7 +51,7 @@ class Op(NamedTuple):
     name: str
     function: Callable[..., Any]
     layers: tuple[Layer, ...] = ()
-    sharding: Literal["layer", "block"] | None = None
+    sharding: Literal["layer", "block", "loss"] | None = None
     unfused: Callable[..., Tensor] | None = None
     flops: Formula | None = None
 
@@ -110,6 +111,12 @@ def _backward_flops(*args: Any, out_val: tuple[Tensor | None, ...], **__: Any) -
     return _layer_flops(grad, weight, *next_weight, grad_weight)
 
 
+def _head_flops(input: Tensor, weight: Tensor, *_: Any, out_val: Any, **__: Any) -> int:
+    """Ignored tokens count too, since a formula sees only shapes."""
+    gemms = sum(result is not None for result in out_val[:3])
+    return gemms * _layer_flops(input, weight)
+
+
 _ONE_LAYER = (Layer("weight", "bias", ("N", "K")),)
 _DOWN = Layer("down_weight", "down_bias", ("N", "H"))
 
@@ -141,6 +148,8 @@ _ROWS = (
         "block",
         unfused_packed_gated_mlp,
     ),
+    Op("cross_entropy", cross_entropy, sharding="loss"),
+    Op("linear_cross_entropy", linear_cross_entropy, _ONE_LAYER, "loss"),
     Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
     Op("rms_norm", rms_norm),
     Op("rotary", rotary),
@@ -155,6 +164,10 @@ STEPS: dict[str, Formula | None] = {
     "_gated_backward": _forward_flops,
     "_gemm_fp8": _fp8_flops,
     "_weight_only_linear": _forward_flops,
+    "_head_loss": _head_flops,
+    "_cross_entropy_forward": None,
+    "_cross_entropy_backward": None,
+    "_scale_cast": None,
     "_activate": None,
     "_gate_backward": None,
     "_rms_norm_backward": None,

@@ -115,6 +115,30 @@ def norms(device):
             yield lt.rotary(x, table, table, interleaved=interleaved)
 
 
+def losses(device):
+    longer_than_shared_memory = (2, 120_011, 0, 0)
+    options = itertools.cycle(({}, {"softcap": 5.0, "label_smoothing": 0.1}, {}))
+    for dtype, form in itertools.product(DTYPES, (*FORMS[2:], longer_than_shared_memory)):
+        logits = matrix(form, dtype, device).requires_grad_()
+        target = (torch.arange(form[0]) * 7 % form[1]).to(device)
+        out = lt.cross_entropy(logits, target, ignore_index=7, reduction="none", **next(options))
+        yield out
+        yield from torch.autograd.grad(out.sum(), logits)
+    factor = torch.tensor(0.5).to(device)
+    for dtype, size in itertools.product((BF16, FP16), (5, 2051)):
+        yield ops._scale_cast(vector(size, FP32, device), factor, dtype)
+        yield ops._scale_cast(vector(size, dtype, device), factor, dtype)
+
+
+def heads(device):
+    """The row kernel writes in place, and uses shared memory, only behind a GEMM."""
+    for dtype, classes in itertools.product((BF16, FP32), (8, 131, 120_011)):
+        input = matrix((3, 8, 0, 0), dtype, device).requires_grad_()
+        weight = matrix((classes, 8, 0, 0), dtype, device)
+        target = torch.tensor([0, -100, classes - 1]).to(device)
+        yield from torch.autograd.grad(lt.linear_cross_entropy(input, weight, target), input)
+
+
 def around_gemms(device):
     """What only an op reaches: bias, residual and mask in the activation kernels, and cropping."""
     routes = (("unfused", "drelu", "padded", "column_sum"), ("fused", "unpadded"))
@@ -139,7 +163,8 @@ def around_gemms(device):
 def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
-    for cases in (pointwise, casts, decoding, norms, *([around_gemms] if gemms else [])):
+    with_gemms = (around_gemms, heads) if gemms else ()
+    for cases in (pointwise, casts, decoding, norms, losses, *with_gemms):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

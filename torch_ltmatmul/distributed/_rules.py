@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from .._ops import Op
 from ..activations import STOCK, Activation, checked_name
 from ..functional import BLOCK_SCALINGS, linear, linear_fp8
+from ._loss import loss  # noqa: F401 - a rule
 from ._operands import Operand, Operands, describe
 from ._shards import Label, Labels, Split, sharded_label
 

@@ -15,6 +15,7 @@ from ._fp8 import (
     quantize,
 )
 from ._linear import linear
+from ._loss import Reduction, cross_entropy, linear_cross_entropy
 from ._matmul import Epilogue, MatmulResult, matmul_epilogue
 from ._norm import rms_norm, rotary
 
@@ -25,10 +26,13 @@ __all__ = [
     "BlockScaling",
     "Epilogue",
     "MatmulResult",
+    "Reduction",
     "Scaling",
+    "cross_entropy",
     "dequantize",
     "gated_mlp",
     "linear",
+    "linear_cross_entropy",
     "linear_fp8",
     "matmul_epilogue",
     "mlp",

@@ -1,0 +1,205 @@
+#include "ops/core/autograd.h"
+
+#include <ATen/ops/linear.h>
+#include <torch/library.h>
+
+#include <bit>
+#include <cmath>
+
+#include "ops/core/autocast.h"
+#include "ops/loss/loss.h"
+
+namespace ltmatmul::ops {
+namespace {
+
+// Kept as integers in a list, so that compiled autograd keys on them.
+struct Notes {
+  Criterion criterion;
+  Reduction reduction = Reduction::kNone;
+
+  void write(AutogradContext* ctx) const {
+    const auto bits = [](double value) { return std::bit_cast<int64_t>(value); };
+    ctx->saved_data["notes"] = std::vector<int64_t>{criterion.ignore_index,
+                                                    bits(criterion.label_smoothing),
+                                                    bits(criterion.z_loss),
+                                                    bits(criterion.scale),
+                                                    bits(criterion.softcap.value_or(0)),
+                                                    static_cast<int64_t>(reduction)};
+  }
+
+  static Notes read(AutogradContext* ctx) {
+    const std::vector<int64_t> notes = ctx->saved_data["notes"].toIntVector();
+    const auto real = [&](size_t i) { return std::bit_cast<double>(notes[i]); };
+    return {{notes[0], real(1), real(2), real(3),
+             notes[4] == 0 ? std::nullopt : std::optional(real(4))},
+            static_cast<Reduction>(notes[5])};
+  }
+};
+
+// A reduced loss works out its gradients in forward, when a loss scale is not yet known. In float16
+// the logits' gradient is then raised by this power of two, as far as no logits can overflow it.
+double headroom(const Criterion& criterion) {
+  constexpr double kLargestHalf = 65504;
+  const double slope = std::max(std::abs(criterion.scale), 1.0);
+  const double log_sum_exp = criterion.softcap.value_or(slope * kLargestHalf) + 64;
+  const double largest = slope * (1 + 2 * criterion.z_loss * log_sum_exp);
+  return std::exp2(std::floor(std::log2(kLargestHalf / largest)));
+}
+
+// The derivative of the reduced loss by each token's. Where all are ignored, it multiplies zeros.
+Tensor share_of_token(const Tensor& input, const Tensor& target, const Notes& notes) {
+  const ScalarType dtype = wide(input.scalar_type());
+  if (notes.reduction != Reduction::kMean) return input.new_ones({}, dtype);
+  return counted(target, notes.criterion).clamp_min(1).to(dtype).reciprocal();
+}
+
+struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& logits, const Tensor& target,
+                        const Criterion& criterion) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    auto [losses, statistics] = call::cross_entropy_forward(logits, target, criterion);
+    Notes{criterion}.write(ctx);
+    ctx->save_for_backward({logits, target, std::move(statistics)});
+    return std::move(losses);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Criterion criterion = Notes::read(ctx).criterion;
+    const variable_list saved = ctx->get_saved_variables();
+    if (needs_composition(grads)) {
+      return {stock_gradient(grads[0], saved[0], saved[1], criterion), {}, {}};
+    }
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return {
+        call::cross_entropy_backward(grads[0], saved[0], saved[1], saved[2], criterion), {}, {}};
+  }
+};
+
+// A reduced loss saves its gradients, which lack only a factor. Losses for each token can be
+// weighted in any way, so their backward makes the logits again.
+struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
+  static constexpr bool is_traceable = true;
+  enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kShare, kGradients };
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& trained_weight,
+                        const Tensor& target, const MaybeTensor& trained_bias, const Head& head,
+                        const Notes& notes) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const Tensor& bias = or_undefined(trained_bias);
+    Tensor share;
+    Tensor grad;
+    Wanted wanted{};
+    if (notes.reduction != Reduction::kNone) {
+      grad = share = share_of_token(input, target, notes);
+      if (input.scalar_type() == at::kHalf) grad = share.new_full({}, headroom(notes.criterion));
+      wanted = {input.requires_grad(), trained_weight.requires_grad(),
+                bias.defined() && bias.requires_grad()};
+    }
+    const auto [losses, grad_input, grad_weight, grad_bias] =
+        call::head_loss(head, target, notes.criterion, grad, wanted);
+    notes.write(ctx);
+    ctx->save_for_backward(
+        {input, trained_weight, bias, target, share, grad_input, grad_weight, grad_bias});
+    return reduced(losses, target, notes.criterion, notes.reduction);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Notes notes = Notes::read(ctx);
+    const variable_list saved = ctx->get_saved_variables();
+    const ScalarType dtype = saved[kInput].scalar_type();
+    const Wanted wanted{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
+                        saved[kBias].defined() && ctx->needs_input_grad(3)};
+    const auto head = [&] {
+      return Head{saved[kInput], saved[kWeight].to(dtype),
+                  saved[kBias].defined() ? saved[kBias].to(dtype) : Tensor()};
+    };
+
+    std::array<Tensor, 3> results;
+    auto& [grad_input, grad_weight, grad_bias] = results;
+    if (needs_composition(grads)) {
+      const Tensor grad = saved[kShare].defined() ? grads[0] * saved[kShare] : grads[0];
+      std::tie(grad_input, grad_weight, grad_bias) =
+          stock_gradients(grad, head(), saved[kTarget], notes.criterion, wanted);
+    } else if (notes.reduction == Reduction::kNone) {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      std::tie(std::ignore, grad_input, grad_weight, grad_bias) =
+          call::head_loss(head(), saved[kTarget], notes.criterion, grads[0], wanted);
+    } else {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      const Tensor factor =
+          dtype == at::kHalf ? grads[0] * saved[kShare] / headroom(notes.criterion) : grads[0];
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (!wanted[i]) continue;
+        results[i] = call::scale_cast(saved[kGradients + i], factor, saved[i].scalar_type());
+      }
+    }
+    return {grad_input, grad_weight, {}, grad_bias, {}, {}};  // autograd casts them where it must
+  }
+};
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, int64_t ignore_index,
+                     std::string_view reduction, double label_smoothing, double z_loss,
+                     double scale, std::optional<double> softcap) {
+  const Criterion criterion{ignore_index, label_smoothing, z_loss, scale, softcap};
+  const Reduction how = parse_reduction(reduction);
+  check_loss(logits, target, criterion);
+  const Tensor losses = is_native(logits) ? CrossEntropyFunction::apply(logits, target, criterion)
+                                          : stock_losses(logits, target, criterion);
+  return reduced(losses, target, criterion, how);
+}
+
+Tensor tracked_head_loss(const Tensor& input, const Layer& layer, const Tensor& target,
+                         const Notes& notes) {
+  const auto& [criterion, reduction] = notes;
+  const Head head{input, layer.weight, or_undefined(layer.bias)};
+  check_loss(head, target, criterion);
+  if (!is_native(input) || !is_ordinary_layer(head.weight, head.bias)) {
+    const Tensor logits = at::linear(input, layer.weight, layer.bias);
+    return reduced(stock_losses(logits, target, criterion), target, criterion, reduction);
+  }
+  if (needs_tracking(input) || needs_tracking(layer)) {
+    return HeadLossFunction::apply(input, layer.trained_weight, target, layer.trained_bias, head,
+                                   notes);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Tensor losses = std::get<0>(call::head_loss(head, target, criterion));
+  return reduced(losses, target, criterion, reduction);
+}
+
+Tensor linear_cross_entropy(const Tensor& input, const Tensor& weight, const Tensor& target,
+                            const MaybeTensor& bias, int64_t ignore_index,
+                            std::string_view reduction, double label_smoothing, double z_loss,
+                            double scale, std::optional<double> softcap) {
+  return tracked_head_loss(
+      input, {weight, bias}, target,
+      {{ignore_index, label_smoothing, z_loss, scale, softcap}, parse_reduction(reduction)});
+}
+
+template <c10::DeviceType kDevice>
+Tensor cast_linear_cross_entropy(const Tensor& input, const Tensor& weight, const Tensor& target,
+                                 const MaybeTensor& bias, int64_t ignore_index,
+                                 std::string_view reduction, double label_smoothing, double z_loss,
+                                 double scale, std::optional<double> softcap) {
+  const Caster cast(kDevice);
+  return tracked_head_loss(
+      cast(input), cast.layer({weight, bias}).view(), target,
+      {{ignore_index, label_smoothing, z_loss, scale, softcap}, parse_reduction(reduction)});
+}
+
+}  // namespace
+
+// lt_cross_entropy needs no autocast: it computes in float32 as it is.
+TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) {
+  m.impl("lt_cross_entropy", cross_entropy);
+  m.impl("lt_linear_cross_entropy", linear_cross_entropy);
+}
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) {
+  m.impl("lt_linear_cross_entropy", cast_linear_cross_entropy<at::kCPU>);
+}
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCUDA, m) {
+  m.impl("lt_linear_cross_entropy", cast_linear_cross_entropy<at::kCUDA>);
+}
+
+}  // namespace ltmatmul::ops
