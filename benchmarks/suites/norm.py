@@ -25,8 +25,12 @@ COMPILED_HEADS = ((4, 2048, 32, 64), (4, 2048, 16, 128))
 ops = torch.ops.torch_ltmatmul
 
 
-def _norm_operands(timer: Timer, rows: int, width: int) -> Operands:
-    return timer.randn(rows, width), timer.randn(width), timer.randn(rows, width)
+def _norm_operands(
+    timer: Timer, rows: int, width: int, dtype: torch.dtype = torch.bfloat16
+) -> Operands:
+    return tuple(
+        timer.randn(*size, dtype=dtype) for size in ((rows, width), (width,), (rows, width))
+    )
 
 
 def _rotary_operands(timer: Timer, size: tuple[int, ...], dtype: torch.dtype) -> Operands:
@@ -106,6 +110,8 @@ def run(timer: Timer, report: Report) -> None:
         rows = ELEMENTS // width
         operands = partial(_norm_operands, timer, rows, width)
         _bandwidth(timer, shares, f"norm {rows}x{width}", operands, _norm_passes())
+    operands = partial(_norm_operands, timer, 16384, 2048, torch.float32)
+    _bandwidth(timer, shares, "norm 16384x2048 fp32", operands, _norm_passes())
     for size, note, dtype in (
         *((size, "", torch.bfloat16) for size in HEADS),
         (HEADS[0], " interleaved", torch.bfloat16),

@@ -100,6 +100,18 @@ def test_linear(activation, train):
     assert ("_linear_backward" if train else "lt_linear") in seen
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_norm_and_rotary(interleaved):
+    cos, sin = make(5, 8), make(5, 8)
+
+    def fn(x, w):
+        normed = lt.rms_norm(x, w, offset=1.0).transpose(1, 2)
+        return lt.rotary(normed, cos, sin, interleaved=interleaved)
+
+    seen = compared(fn, make(2, 5, 3, 12), make(12), train=True)
+    assert seen == {"lt_rms_norm", "_rms_norm_backward", "lt_rotary", "_rotary_backward"}
+
+
 @pytest.mark.parametrize("fp8", [None, "tensor", "row", "block"])
 @pytest.mark.parametrize("train", [False, True])
 def test_blocks(fp8, train):

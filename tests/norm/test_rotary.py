@@ -24,8 +24,8 @@ BF16, FP32 = torch.bfloat16, torch.float32
 both_pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
 # A head's width and its rotated part: first those that are read 16 bytes at a time.
-WIDTHS = ((16, 16), (64, 64), (80, 80), (80, 32), (256, 64), (4096, 4096), (32, 0))
-RAGGED_WIDTHS = ((2, 2), (72, 72), (96, 24), (37, 10), (4112, 4112))
+WIDTHS = ((16, 16), (64, 64), (80, 80), (80, 32), (256, 64), (2048, 2048), (32, 0))
+RAGGED_WIDTHS = ((2, 2), (72, 72), (96, 24), (37, 10), (2064, 2064))
 
 
 @both_pairings

@@ -147,6 +147,18 @@ def test_one_compilation_serves_every_token_count(device):
     assert [*map(our_ops, recorder.backward)] == [{"_rms_norm_backward": 2, "_rotary_backward": 2}]
 
 
+def test_compiled_autograd(device):
+    torch.compiler.reset()
+    input, weight, *constants = operands(BF16, device)
+    fn, grad = with_tables(ours, *constants), torch.randn_like(input)
+    expected = output_and_gradients(fn, (input, weight), grad)[1:]
+    leaves = input.requires_grad_(), weight.requires_grad_()
+    out = fn(*leaves)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        out.backward(grad)
+    assert_equal([leaf.grad for leaf in leaves], expected)
+
+
 @pytest.mark.gpu
 def test_inductor_finds_the_strides_that_it_was_promised():
     torch.compiler.reset()

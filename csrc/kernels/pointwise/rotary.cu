@@ -5,6 +5,8 @@
 namespace ltmatmul::kernels {
 namespace {
 
+constexpr int kBlock = 128;  // five such blocks fit a multiprocessor's registers
+
 // Rows that a thread turns with one reading of cos and sin: 128 bytes in flight.
 template <typename T>
 constexpr int kGroup = 8 / sizeof(T);
@@ -51,7 +53,7 @@ struct Pair {
 
 // A thread owns two chunks, half of the rotated columns apart or half of the others.
 template <typename T, bool kInterleaved>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kBlock, 5)
     rotary_kernel(Rotary args, RowFinder find, Groups groups) {
   const unsigned group = (gridDim.x - 1 - blockIdx.x) * blockDim.y + threadIdx.y;
   const auto half = static_cast<int>(args.rotated / 2);
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // A thread owns a pair, or a column that is copied.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) rotary_any_width_kernel(Rotary args, RowFinder find) {
+__global__ void __launch_bounds__(kBlock) rotary_any_width_kernel(Rotary args, RowFinder find) {
   using W = Wide<T>;
   const unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
   await_previous_kernel();
@@ -155,7 +157,7 @@ template <typename T>
 bool fits_chunks(const Rotary& args) {
   const size_t table_bytes = args.float_tables ? sizeof(float) : sizeof(T);
   return (args.grid.columns | args.rotated) % (2 * kChunk) == 0 &&
-         args.grid.columns <= 2 * kChunk * kThreads && starts_aligned(args.input, sizeof(T)) &&
+         args.grid.columns <= 2 * kChunk * kBlock && starts_aligned(args.input, sizeof(T)) &&
          starts_aligned(args.out, sizeof(T)) && starts_aligned(args.cos, table_bytes) &&
          starts_aligned(args.sin, table_bytes);
 }
@@ -170,14 +172,14 @@ cudaError_t rotary(const Rotary& args, const Queue& queue) {
         Rotary grouped = args;
         const Groups groups(grouped, kGroup<T>);
         const auto lanes = static_cast<unsigned>(args.grid.columns / (2 * kChunk));
-        const dim3 threads(lanes, kThreads / lanes);
+        const dim3 threads(lanes, kBlock / lanes);
         return launch(args.interleaved ? rotary_kernel<T, true> : rotary_kernel<T, false>,
                       ceil_div(grouped.grid.rows(), threads.y), threads, queue, grouped,
                       RowFinder(grouped.grid), groups);
       }
     }
-    const auto lanes = static_cast<unsigned>(std::clamp<int64_t>(args.rotated / 2, 8, kThreads));
-    const dim3 threads(lanes, kThreads / lanes);
+    const auto lanes = static_cast<unsigned>(std::clamp<int64_t>(args.rotated / 2, 8, kBlock));
+    const dim3 threads(lanes, kBlock / lanes);
     return launch(rotary_any_width_kernel<T>, ceil_div(args.grid.rows(), threads.y), threads, queue,
                   args, RowFinder(args.grid));
   });

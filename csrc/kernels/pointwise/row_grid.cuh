@@ -55,9 +55,19 @@ __device__ Chunk<T, true> chunk_at(T* address) {
   return chunk;
 }
 
+// In PTX, because nvcc 13.0 splits some of the rotary kernel's stores into words.
 template <typename T>
 __device__ void store_chunk(const Wide<T> (&values)[kChunk], T* address) {
-  Chunk<T, true>::store(values, {address}, 0, {});
+  const auto chunk = Chunk<T, true>::rounded(values);
+#pragma unroll
+  for (int i = 0; i < Chunk<T, true>::kWords; ++i) {
+    const uint4 word = chunk.words[i];
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(reinterpret_cast<uint4*>(address) + i), "r"(word.x), "r"(word.y),
+                   "r"(word.z), "r"(word.w)
+                 : "memory");
+  }
 }
 
 // Unlike chunk_at, this goes through L1, where the other rows of the block find it.
@@ -65,7 +75,7 @@ template <typename F>
 __device__ void load_factors(const F* address, float (&values)[kChunk]) {
   Chunk<F, true> chunk;
 #pragma unroll
-  for (int i = 0; i < chunk.kWords; ++i)
+  for (int i = 0; i < Chunk<F, true>::kWords; ++i)
     chunk.words[i] = reinterpret_cast<const uint4*>(address)[i];
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] = chunk[i];
