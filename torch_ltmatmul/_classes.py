@@ -73,6 +73,7 @@ def can_subclass(kind: type) -> bool:
     """False for classes that make or copy their instances in their own way, as FSDP's do."""
     special = ("__new__", "__reduce__", "__reduce_ex__", "__deepcopy__")
     own = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "typing")]
+    own = [base for base in own if override_of(base) is None]
     return not any(name in vars(base) for base in own for name in special)
 
 

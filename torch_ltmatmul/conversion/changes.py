@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from .._matching.tracing import Doubt
 from ..functional import BLOCK_SCALINGS, BlockScaling
+from .kinds import STATE, Kind, checked_kinds, convert_kinds, drops_logits, revert_kinds
 from .layers import (
     NOTE,
     ORIGIN,
@@ -67,7 +68,8 @@ def _fuse(block: nn.Module, usable: Usable) -> None:
 
 
 def _what_runs(model: nn.Module) -> list[object]:
-    return [(type(each), scaling_of(each), vars(each).get(RECIPE)) for each in model.modules()]
+    keys = RECIPE, *STATE
+    return [(type(each), scaling_of(each), *map(vars(each).get, keys)) for each in model.modules()]
 
 
 def _why_unchanged(model: nn.Module, choices: dict[nn.Module, Choice]) -> str:
@@ -78,10 +80,16 @@ def _why_unchanged(model: nn.Module, choices: dict[nn.Module, Choice]) -> str:
 
 
 def convert(
-    model: Model, *, fp8: BlockScaling | None = None, filter: Filter | None = None
+    model: Model,
+    *,
+    fp8: BlockScaling | None = None,
+    filter: Filter | None = None,
+    logits: bool = True,
+    skip: Collection[Kind] = (),
 ) -> Model:
-    """Makes `model`'s linear layers and MLP blocks run our ops, in place, and returns it.
+    """Makes `model` run our ops, in place, and returns it.
 
+    It reaches linear layers, MLP blocks, RMS norms, rotary embeddings and a language model's loss.
     Modules and parameters stay the same objects, with their hooks, ties and `state_dict` keys.
     What is in doubt is left alone: `report` says why. If anything fails, nothing has changed.
     A later call decides anew for the layers that it takes. One that changes nothing warns.
@@ -93,6 +101,10 @@ def convert(
         filter: `filter(layer, name)` is true for the linear layers to convert, and the others stay
             as they are. With `fp8`, those that it accepts get FP8 whatever their size. The head
             gets FP8 only if it accepts every layer, or nothing but the head.
+        logits: with `False`, a language model that is given labels in training mode returns `None`
+            for its logits. Its head is then fused with the loss, and they are never held.
+        skip: the kinds to leave as they are, of `"norm"`, `"rotary"`, `"loss"`, `"lora"` and
+            `"experts"`.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
@@ -106,6 +118,11 @@ def convert(
     check_choice("fp8", fp8, (None, *BLOCK_SCALINGS))
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
+    if not isinstance(logits, bool):
+        raise TypeError(f"logits must be True or False, but got {logits!r}")
+    skipped = checked_kinds(skip)
+    if not logits and "loss" in skipped:
+        raise ValueError("logits=False fuses the head with the loss, but skip names 'loss'")
     choices = choose(model, fp8, filter)
     refused = {layer for layer, choice in choices.items() if not choice.convert}
 
@@ -122,6 +139,10 @@ def convert(
                 vars(layer)[NOTE] = choice.note
         for module in _children_first(model, set()):
             _fuse(module, usable)
+        convert_kinds(model, skipped, logits)
+        if not logits and not drops_logits(model):
+            message = "logits=False has no effect: convert found no causal loss that it can replace"
+            warnings.warn(message, stacklevel=2)
         if _what_runs(model) == before:
             warnings.warn(
                 f"convert changed nothing: {_why_unchanged(model, choices)}", stacklevel=2
@@ -149,6 +170,7 @@ def revert(model: Model) -> Model:
             if is_linear(module):
                 revert_layer(module)
             _unfuse(module)
+            revert_kinds(module)
         if _what_runs(model) == before:
             warnings.warn("revert changed nothing: no module is converted", stacklevel=2)
     return model

@@ -1,0 +1,277 @@
+"""The loss of a converted language model, with its logits and without."""
+
+import copy
+import functools
+import pickle
+import threading
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_ltmatmul as lt
+from tests.support import zoo
+from tests.support.kinds import assert_same_step, batch_for, counted, step
+from torch_ltmatmul.conversion import kinds
+from torch_ltmatmul.conversion.kinds import running
+
+transformers = pytest.importorskip("transformers")
+
+each_setting = pytest.mark.parametrize("logits", [True, False])
+
+
+@functools.cache
+def _stock(name):
+    return zoo.language_model(name, tie_word_embeddings=False).train()
+
+
+def pair(name="llama", device="cpu", **options):
+    stock = copy.deepcopy(_stock(name)).to(device)
+    return lt.convert(copy.deepcopy(stock), **options), stock
+
+
+@each_setting
+@pytest.mark.parametrize("option", ["count", "tensor count", "shifted", "ignored"])
+def test_the_options_of_the_loss(option, logits, device):
+    model, stock = pair(device=device, logits=logits)
+    ids = zoo.tokens_for(model)["input_ids"]
+    options = {
+        "count": {"num_items_in_batch": 50},
+        "tensor count": {"num_items_in_batch": torch.tensor(50)},
+        "shifted": {"shift_labels": ids.flip(1)},
+        "ignored": {"labels": ids, "ignore_index": int(ids[0, 4])},
+    }[option]
+    with counted() as calls:
+        assert_same_step(step(model, **options), step(stock, **options))
+    assert calls["cross_entropy" if logits else "linear_cross_entropy"] == 1
+
+
+def test_only_a_training_call_with_labels_loses_its_logits():
+    model, stock = pair(logits=False)
+    batch = batch_for(model)
+    assert model(**batch).logits is None and running(model)[model] == "head with loss"
+    loss, logits, *_ = model(**batch, return_dict=False)
+    assert logits is None and loss.requires_grad
+    expected = stock(**batch).logits
+    torch.testing.assert_close(model(batch["input_ids"]).logits, expected)
+    torch.testing.assert_close(model.eval()(**batch).logits, expected)
+    torch.testing.assert_close(lt.convert(model.train())(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_the_logits_are_never_computed(name):
+    model, _ = pair(name, logits=False)
+    widths = set()
+
+    class Widths(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            widths.update(out.shape[-1:] if torch.is_tensor(out) and out.ndim == 3 else ())
+            return out
+
+    model.resize_token_embeddings(331, mean_resizing=False)
+    fused = mock.patch.object(kinds.loss, "linear_cross_entropy", lambda x, *_, **__: x.sum())
+    with Widths(), fused:
+        model(**batch_for(model))
+    assert model.config.hidden_size in widths and 331 not in widths
+
+
+def after_head(change):
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, **kwargs):
+            logits = change(self.lm_head(self.model(input_ids)[0]))
+            return self.loss_function(logits, labels, self.config.vocab_size), logits
+
+    stock = copy.deepcopy(_stock("llama"))
+    stock.__class__ = Model
+    return stock
+
+
+def masking(logits):
+    logits[..., 0] = -5.0
+    return logits * 2
+
+
+def peeking(logits):
+    with torch.no_grad():
+        logits.argmax(-1)
+    return logits
+
+
+@pytest.mark.parametrize(
+    "change, is_fused",
+    [
+        (lambda z: 0.5 * z.float() / 3, True),
+        (lambda z: torch.tanh(z * 3 / 2) * 2 * 4, True),
+        (lambda z: z.tanh(), True),
+        (lambda z: z.tanh().tanh(), False),
+        (lambda z: z * -2, False),
+        (lambda z: z * torch.tensor(2.0), False),
+        (lambda z: z * 2 + z.sin(), False),
+        (lambda z: F.softplus(z / 2), False),
+        (masking, False),
+        (peeking, False),
+    ],
+)
+def test_what_follows_the_head_is_honoured(change, is_fused):
+    stock = after_head(change)
+    model = lt.convert(copy.deepcopy(stock), logits=False)
+    ids = zoo.tokens_for(stock)["input_ids"]
+    with counted() as calls:
+        (loss, logits), (expected, _) = model(ids, ids), stock(ids, ids)
+    assert logits is None and calls["linear_cross_entropy"] == is_fused
+    grads = [
+        torch.autograd.grad(*each)
+        for each in ((loss, model.lm_head.weight), (expected, stock.lm_head.weight))
+    ]
+    torch.testing.assert_close((loss, grads[0]), (expected, grads[1]), rtol=1e-4, atol=1e-5)
+
+
+def with_hook(model):
+    model.lm_head.register_forward_hook(lambda module, args, out: out.sin())
+
+
+def with_adapter(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model)
+
+
+def offloaded(model):
+    pytest.importorskip("accelerate").cpu_offload(model.lm_head.requires_grad_(False), "cpu")
+
+
+def frozen(model):
+    lt.quantize_weights(model, "weight_only", filter=lambda layer, name: name == "lm_head")
+
+
+@pytest.mark.parametrize("change", [with_hook, with_adapter, offloaded, frozen])
+def test_a_head_that_does_more_is_called(change):
+    model, stock = pair(logits=False)
+    change(model), change(stock)
+    actual = step(model)
+    assert_same_step(actual, step(stock))
+    assert actual[0].logits is None and running(model)[model] == "loss"
+
+
+@each_setting
+@pytest.mark.parametrize("place", ["instance", "table", "torch"])
+def test_a_loss_that_is_replaced_later_runs(place, logits, monkeypatch):
+    model, _ = pair(logits=logits)
+
+    def replacement(*args, **kwargs):
+        return torch.tensor(7.0)
+
+    if place == "instance":
+        model.loss_function = replacement
+    elif place == "table":
+        monkeypatch.setitem(transformers.loss.loss_utils.LOSS_MAPPING, "ForCausalLM", replacement)
+    else:
+        monkeypatch.setattr(F, "cross_entropy", replacement)
+    assert model(**batch_for(model)).loss == 7 and model not in running(model)
+
+
+def test_another_thread_gets_real_logits_during_a_training_call():
+    model, _ = pair(logits=False)
+    ids, results = zoo.tokens_for(model)["input_ids"], []
+
+    def interleave(module, args):
+        handle.remove()
+        thread = threading.Thread(target=lambda: results.append(model(ids).logits))
+        thread.start()
+        thread.join()
+
+    handle = model.model.norm.register_forward_pre_hook(interleave)
+    assert model(ids, labels=ids).logits is None and type(results[0]) is torch.Tensor
+
+
+def test_a_failed_call_leaves_the_head_in_place():
+    model, _ = pair(logits=False)
+    head = model.lm_head
+    with pytest.raises(IndexError):
+        model(torch.tensor([[10**6]]), labels=torch.tensor([[0]]))
+    assert model.lm_head is head
+
+
+@each_setting
+def test_compiled_whole(logits, device):
+    model, stock = pair("gemma2", device, logits=logits)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    model.compile(backend=backend, fullgraph=True)
+    actual = step(model)
+    assert_same_step(actual, step(stock))
+    assert (actual[0].logits is not None) == logits and "lm_head" not in vars(model)
+    (code,) = graphs
+    assert not any(name in code for name in ("lt_rms_norm", "lt_rotary", "lt_cross_entropy"))
+    assert ("lt_linear_cross_entropy" in code) != logits
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_compiled_in_pieces(name):
+    model, stock = pair(name, logits=False)
+    model.model.norm.register_forward_hook(torch.compiler.disable(lambda *args: None))
+    torch.compiler.reset()
+    model.compile(backend="eager")
+    actual = step(model)
+    assert_same_step(actual, step(stock))
+    assert actual[0].logits is None and type(model.lm_head) is lt.Linear
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_copies_are_converted_and_revert_undoes_it(is_frozen):
+    stock = copy.deepcopy(_stock("llama"))
+    if is_frozen:
+        lt.quantize_weights(stock, "weight_only")
+    model = lt.convert(copy.deepcopy(stock), logits=False)
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert set(running(each).values()) == {"norm", "rotary", "head with loss"}
+        assert_same_step(step(each), step(stock))
+    for module, expected in zip(lt.revert(model).modules(), stock.modules(), strict=True):
+        assert type(module) is type(expected) and vars(module).keys() == vars(expected).keys()
+
+
+@pytest.mark.parametrize("kind", ["norm", "rotary", "loss", "lora", "experts"])
+def test_skip_leaves_one_kind_alone(kind):
+    model, _ = pair(skip=[kind])
+    layers = model.config.num_hidden_layers
+    expected = Counter(norm=2 * layers + 1, rotary=layers, loss=1)
+    del expected[kind]
+    assert Counter(running(model).values()) == expected
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"skip": ("norms",)}, ValueError, "one of norm, rotary, loss, lora, experts.*'norms'"),
+        ({"skip": "norm"}, TypeError, "collection of names"),
+        ({"logits": None}, TypeError, "True or False"),
+        ({"logits": False, "skip": ("loss",)}, ValueError, "skip names 'loss'"),
+    ],
+)
+def test_a_wrong_option_is_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        lt.convert(torch.nn.Linear(2, 2), **options)
+
+
+def test_a_model_without_a_causal_loss_warns():
+    with pytest.warns(UserWarning, match="logits=False has no effect"):
+        lt.convert(copy.deepcopy(_stock("llama").model), logits=False)
+
+
+def test_an_interrupted_call_changes_nothing():
+    model = copy.deepcopy(_stock("llama"))
+    before = [(type(each), list(vars(each))) for each in model.modules()]
+    interrupt = mock.patch.object(kinds.attention, "make_method", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        lt.convert(model, logits=False)
+    assert [(type(each), list(vars(each))) for each in model.modules()] == before

@@ -1,0 +1,131 @@
+"""What `convert` reaches beside linear layers and blocks: norms, rotary embeddings and the loss.
+
+Each kind gives a module a subclass that replaces one method. `probing` tells what code computes,
+and `patches` whether it is still that code.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, Literal, get_args
+
+from torch import nn
+
+from ..._choices import check_choice
+from ..._classes import Override, can_subclass, override_of, replace_class, subclass
+from ..._libraries import has_foreign_forward
+from . import attention, head, loss, norm
+from .patches import WATCH, is_unpatched
+
+Kind = Literal["norm", "rotary", "loss", "lora", "experts"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+STATE = norm.NORM, head.HEAD  # what the kinds keep in a module's __dict__
+
+_MAKERS = norm.make_forward, attention.make_method, head.make_forward, loss.make_property
+
+
+def checked_kinds(skip: Any) -> frozenset[Kind]:
+    if isinstance(skip, str) or not isinstance(skip, Collection):
+        raise TypeError(f"skip must be a collection of names, such as ('norm',), but got {skip!r}")
+    for name in skip:
+        check_choice("each name in skip", name, KINDS)
+    return frozenset(skip)
+
+
+def _overrides(module: nn.Module) -> dict[Any, tuple[type, Override]]:
+    """By their makers, from the top down. Others may have put their classes on top since."""
+    found = ((kind, override_of(kind)) for kind in type(module).__mro__)
+    return {each.make: (kind, each) for kind, each in found if each and not each.lasting}
+
+
+def _give(module: nn.Module, name: str, make: Any) -> bool:
+    kind = type(module)
+    is_replaced = has_foreign_forward(module) if name == "forward" else name in vars(module)
+    if can_subclass(kind) and not is_replaced:
+        with suppress(Exception):  # from the class's own __init_subclass__
+            replace_class(module, kind, subclass(Override(kind, name, make)))
+    return type(module) is not kind
+
+
+def _take(module: nn.Module, make: Any) -> None:
+    if found := _overrides(module).get(make):
+        replace_class(module, found[0], found[1].stock)
+
+
+def _convert_norm(module: nn.Module, known: dict[Any, Any]) -> None:
+    """One that is in doubt now keeps any earlier verdict, which is checked on each call."""
+    given = _overrides(module).get(norm.make_forward)
+    found = norm.recognise(module, given[1].stock if given else type(module), known)
+    if found is not None and (given or _give(module, "forward", norm.make_forward)):
+        made = _overrides(module)[norm.make_forward][0]
+        # The class may have been made earlier, for code that has been patched since.
+        if is_unpatched(getattr(vars(made)["forward"], WATCH)):
+            vars(module)[norm.NORM] = found
+
+
+def _convert_loss(model: nn.Module, logits: bool) -> None:
+    if not _overrides(model) and loss.has_causal_loss(model):
+        _give(model, "loss_function", loss.make_property)
+    given = _overrides(model)
+    if logits:
+        _take(model, head.make_forward)
+        vars(model).pop(head.HEAD, None)
+    elif loss.make_property in given and (
+        head.make_forward in given or _give(model, "forward", head.make_forward)
+    ):
+        vars(model)[head.HEAD] = head.head_name(model)
+
+
+def convert_kinds(model: nn.Module, skip: frozenset[Kind], logits: bool) -> None:
+    norms: dict[Any, Any] = {}
+    methods: dict[type, str | None] = {}
+    for module in model.modules():
+        if "norm" not in skip and _overrides(module).keys() <= {norm.make_forward}:
+            _convert_norm(module, norms)
+        if "loss" not in skip:
+            _convert_loss(module, logits)
+        if "rotary" not in skip and not _overrides(module):
+            kind = type(module)
+            if kind not in methods:
+                methods[kind] = attention.rotating_method(kind)
+            if name := methods[kind]:
+                _give(module, name, attention.make_method)
+
+
+def revert_kinds(module: nn.Module) -> None:
+    for make in _MAKERS:
+        _take(module, make)
+    for key in STATE:
+        vars(module).pop(key, None)
+
+
+def drops_logits(model: nn.Module) -> bool:
+    return any(head.HEAD in vars(module) for module in model.modules())
+
+
+def _running(module: Any) -> str | None:
+    given, state = _overrides(module), vars(module)
+    if loss.make_property in given:
+        if module.loss_function is not loss.causal_loss:
+            return None
+        # A wrapper on the instance, as autocast's in Accelerate, is taken to call what it wraps.
+        is_fused = head.is_bare(module._modules.get(state.get(head.HEAD)))
+        return "head with loss" if is_fused else "loss"
+    for make, (kind, override) in given.items():
+        name, method = override.name, vars(kind)[override.name]
+        if has_foreign_forward(module) if name == "forward" else name in state:
+            continue
+        if make is attention.make_method and attention.is_rotating(method):
+            return "rotary"
+        if make is norm.make_forward and norm.NORM in state:
+            is_current = is_unpatched(getattr(method, WATCH))
+            return "norm" if is_current and norm.would_run(module) else None
+    return None
+
+
+def running(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules in which an op of these kinds would run now, in an eager call.
+
+    Each is a `"norm"`, a `"rotary"` attention, or a model with a `"loss"` or a `"head with loss"`.
+    """
+    return {module: kind for module in model.modules() if (kind := _running(module))}
