@@ -184,6 +184,9 @@ def test_the_report_prints_as_a_table_and_follows_the_model():
         ("skipped", None, "convert has not run on it")
     }
     assert str(lt.report(lt.convert(model, fp8="row"))).splitlines() == [
+        "GEMM work: 100% runs our ops, 0% in FP8",
+        "Fused: 1 x mlp",
+        "",
         "name  type        status     fp8  reason",
         "0     Sequential  fused           mlp(0, 2) with gelu",
         "0.0   Linear      converted       32 x 64 is too small to gain from FP8",

@@ -1,13 +1,17 @@
 """`report`: what each layer and block of a model runs now."""
 
+import re
+from collections import Counter
 from typing import NamedTuple
 
 from torch import nn
 
 from .._changes import check_model
-from .._libraries import unwrapped
+from .._classes import override_of
+from .._libraries import features, has_foreign_forward, unwrapped
 from .._matching.tracing import Doubt
 from .._table import table
+from ..functional._subclasses import has_foreign
 from ..nn import MLP, Float8Linear, GatedMLP, Linear
 from ..nn._blocks import can_bypass
 from ..quantized import QuantizedLinear
@@ -16,8 +20,11 @@ from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, FusedOp, Recipe, resolve
 from .recognition import count_layers, recognise
 from .selection import obstacles
+from .summary import Work, folded, other_work, totals
 
 _UNSEEN = "convert has not run on it"
+_ATTENTION = re.compile("Attention|Attn")  # it is not ours to fuse, and its layers have rows
+_REPLACED = "its forward has been replaced on the instance"
 
 
 class ReportRecord(NamedTuple):
@@ -35,20 +42,38 @@ class ReportRecord(NamedTuple):
 
 
 class Report(list[ReportRecord]):
-    """A list of records that prints as a table."""
+    """A list of records. It prints its `totals`, then a table with repeated layers folded."""
+
+    totals = ""
 
     def __repr__(self) -> str:
-        rows = (row._replace(name=row.name or "(model)", fp8=row.fp8 or "") for row in self)
-        return table(ReportRecord._fields, rows) if self else "the model has no linear layer"
+        if not self:
+            return "the model has no linear layer"
+        rows = folded(
+            row._replace(name=row.name or "(model)", fp8=row.fp8 or "")
+            for row in self
+            if not (row.status == "skipped" and _ATTENTION.search(row.type))
+        )
+        return f"{self.totals}\n\n{table(ReportRecord._fields, rows)}".lstrip()
 
 
 _Verdict = tuple[str, str | None, str]
 
 
+def _foreign_weight(layer: nn.Module) -> str | None:
+    """Our functions hand a tensor subclass, such as torchao's, to stock PyTorch."""
+    weight = layer._parameters.get("weight")
+    return f"weight is a {type(weight).__name__}" if has_foreign(weight) else None
+
+
 def _layer(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
     state, fp8, obstacle = vars(layer), scaling_of(layer), barred.get(layer)
+    if has_foreign_forward(layer):
+        return "skipped", None, obstacle or _REPLACED
     if isinstance(layer, QuantizedLinear):
-        return "skipped", fp8, obstacle or ""
+        return "converted", fp8, "its weight is frozen in FP8"
+    if foreign := _foreign_weight(layer):
+        return "skipped", None, obstacle or f"its {foreign}"
     if ORIGIN in state:
         return "converted", fp8, state.get(NOTE, "")
     if isinstance(layer, Linear | Float8Linear) and is_ours(layer):
@@ -60,10 +85,29 @@ def _describe(fused: FusedOp) -> str:
     return f"{fused.op}({', '.join(fused.layers)}) with {fused.activation}"
 
 
+def _patch(block: nn.Module) -> str | None:
+    """What another library has done to `block` since, that keeps its fused op from running."""
+    if has_foreign_forward(block):
+        return _REPLACED
+    override = override_of(fused_class(block) or object)
+    if override is not None:
+        own = getattr(fused_class(block), override.name)
+        if override.name != "forward" and override.name in vars(block):
+            return f"its {override.name} has been replaced on the instance"
+        if own.__wrapped__ is not getattr(override.stock, override.name):
+            return f"its class's {override.name} has been replaced"
+    return None
+
+
 def _fused_block(block: nn.Module, recipe: Recipe) -> _Verdict:
+    if patch := _patch(block):
+        return "unfused", None, patch
     modules = resolve(block, recipe)
     if isinstance(modules, tuple):
         return "unfused", None, " ".join(modules)
+    for path in (path for fused in recipe.fused() for path in fused.layers):
+        if foreign := _foreign_weight(modules[path]):
+            return "unfused", None, f"{path}'s {foreign}"
     fp8 = next((step.fp8 for step in recipe.fused() if step.fp8), None)
     reason = "; ".join(map(_describe, recipe.fused()))
     if isinstance(block, nn.TransformerEncoderLayer):
@@ -75,7 +119,8 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
     if RECIPE in vars(block):
         return _fused_block(block, vars(block)[RECIPE])
     if isinstance(block, MLP | GatedMLP):
-        if can_bypass(*block.children(), fp8=block.fp8):
+        is_patched = _patch(block) or any(map(_foreign_weight, block.children()))
+        if can_bypass(*block.children(), fp8=block.fp8) and not is_patched:
             return "fused", block.fp8, "it was built as one of our blocks"
         return "unfused", None, "a layer has a hook, or is wrapped, replaced or quantised"
     if isinstance(block, nn.ModuleList | nn.ModuleDict) or unwrapped(block) is not block:
@@ -94,16 +139,34 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
     return "skipped", None, vars(block).get(NOTE, _UNSEEN)
 
 
+def _totals(model: nn.Module, records: Report) -> str:
+    work, kinds = [*other_work(model)], Counter[str]()
+    for name, _, status, fp8, reason in records:
+        module = model.get_submodule(name)
+        if is_linear(module):
+            k, n = features(module)
+            work.append(Work(name, k * n, fp8 is not None, reason if status == "skipped" else ""))
+        elif status == "fused" and RECIPE in vars(module):
+            kinds.update(fused.op for fused in vars(module)[RECIPE].fused())
+        elif status == "fused":
+            kinds["mlp" if isinstance(module, MLP) else "gated_mlp"] += 1
+    return totals(work, kinds)
+
+
 def report(model: nn.Module) -> Report:
     """Says of each linear layer and block whether it is converted, fused or skipped now, and why.
 
     A block is a module that is or could be fused, or that has several linear layers as children.
+    Printed, the report leads with totals, in which a layer counts by its multiplications a token.
 
     Args:
         model: converted or not. It is neither run nor changed.
 
     Example:
         >>> lt.report(lt.convert(nn.Sequential(nn.Linear(16, 64), nn.ReLU())))
+        GEMM work: 100% runs our ops, 0% in FP8
+        Fused: 1 x linear
+        <BLANKLINE>
         name     type        status     fp8  reason
         (model)  Sequential  fused           linear(0) with relu
         0        Linear      converted
@@ -114,4 +177,5 @@ def report(model: nn.Module) -> Report:
         verdict = _layer(module, barred) if is_linear(module) else _block(module, barred)
         if verdict is not None:
             records.append(ReportRecord(name, type(module).__name__, *verdict))
+    records.totals = _totals(model, records)
     return records
