@@ -21,13 +21,16 @@ from .timer import collector_paused, host_clock
 class CompiledContender(Contender):
     """Compiles when it is made. From then on its caller sees to it that the GPU is free."""
 
-    def __init__(self, model: Model, variant: str, device: torch.device, lock: Path) -> None:
+    def __init__(
+        self, model: Model, variant: str, device: torch.device, lock: Path, whole: bool = True
+    ) -> None:
         start = time.perf_counter()
         # Most of this is imports, so it goes without the lock: the fills end long before any
         # process has traced its model and begins to time kernels.
         super().__init__(model, variant, device)
         options = lt.compile_options() if variant == REWRITTEN else None
-        self.forward = torch.compile(self.module, dynamic=False, options=options)
+        if whole:  # or else it is eager, or compiled in parts, and only needs the process
+            self.forward = torch.compile(self.module, dynamic=False, options=options)
         with GpuLock(lock).held_unless_compiling():
             try:
                 self.step()

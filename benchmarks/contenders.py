@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ STOCK, STOCK_TANH = "stock", "stock with gelu_pytorch_tanh"
 OURS, REWRITTEN = "converted", "compile_options"
 FP8, FP8_ROW, FP8_BLOCK = "FP8 tensor", "FP8 row", "FP8 block"
 TORCHAO = TORCHAO_SAME, TORCHAO_ALL = "torchao on our layers", "torchao on all but the head"
-PEERS = (STOCK, STOCK_TANH, *TORCHAO)
+COMPILED, LAYERWISE, LIGER = "compile", "layer-wise compile", "Liger-Kernel"
+NO_LOGITS, OURS_COMPILED = "converted, logits=False", "converted and compiled"
+PEERS = (STOCK, STOCK_TANH, *TORCHAO, COMPILED, LAYERWISE, LIGER)
 
 
 def _convert(module: nn.Module, fp8: BlockScaling | None = None) -> None:
@@ -42,6 +45,22 @@ def _torchao_on_all_but_the_head(module: nn.Module) -> None:
     torchao_peer.convert(module, names - {"lm_head"})
 
 
+def _without_logits(module: nn.Module) -> None:
+    lt.convert(module, logits=False)
+
+
+def _compile_layers(module: Any) -> None:
+    for part in (*module.model.layers, module.model.norm):
+        part.compile(dynamic=False)
+    module.loss_function = torch.compile(module.loss_function, dynamic=False)
+
+
+def _patch_with_liger(module: Any) -> None:
+    """This changes globals of transformers, so it is for a process of its own."""
+    patches = import_module("liger_kernel.transformers")
+    getattr(patches, f"apply_liger_kernel_to_{module.config.model_type}")(model=module)
+
+
 @dataclass(frozen=True)
 class Recipe:
     prepare: Callable[[nn.Module], None] = lambda module: None
@@ -53,6 +72,11 @@ RECIPES = {
     STOCK_TANH: Recipe(config={"activation_function": "gelu_pytorch_tanh"}),
     OURS: Recipe(_convert),
     REWRITTEN: Recipe(),
+    COMPILED: Recipe(),
+    LAYERWISE: Recipe(_compile_layers),
+    LIGER: Recipe(_patch_with_liger),
+    NO_LOGITS: Recipe(_without_logits),
+    OURS_COMPILED: Recipe(_convert),
     FP8: Recipe(partial(_convert, fp8="tensor")),
     FP8_ROW: Recipe(partial(_convert, fp8="row")),
     FP8_BLOCK: Recipe(partial(_convert, fp8="block")),

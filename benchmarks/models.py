@@ -95,6 +95,16 @@ MODELS: dict[str, Model] = {
     "llama": LanguageModel("4-layer Llama 8B", "llama", _LLAMA, (4, 2048)),
 }
 
+_HEADS = {"num_key_value_heads": 8, "tie_word_embeddings": True}
+_LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192}
+_LLAMA_1B |= {"num_hidden_layers": 16, "num_attention_heads": 32}
+_QWEN3 = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072}
+_QWEN3 |= {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128}
+LANGUAGE_MODELS = {
+    "qwen3": LanguageModel("Qwen3-0.6B", "qwen3", _QWEN3 | _HEADS, (4, 2048)),
+    "llama3": LanguageModel("Llama-3.2-1B", "llama", _LLAMA_1B | _HEADS, (4, 2048)),
+}
+
 
 class Scope(NamedTuple):
     """Which models a suite measures, and whether it lists their kernels."""

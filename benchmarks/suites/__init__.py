@@ -16,9 +16,12 @@ from . import (
     fresh,
     gated,
     gelu,
+    generation,
     host,
     invariant,
     kernels,
+    language,
+    language_quality,
     linear,
     loss,
     memory,
@@ -57,7 +60,10 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "fp8_error": fp8_error.run,
     "fp8_quality": fp8_quality.run,
     "fp8": fp8.run,
+    "language_quality": language_quality.run,
+    "generation": generation.run,
     "compiled": compiled.run,
+    "language": language.run,
     "models": models.run,
     "fp8_kernels": fp8_kernels.run,
 }
@@ -67,5 +73,6 @@ def scoped(scope: Scope) -> dict[str, Callable[[Timer, Report], None]]:
     """`SUITES`, with those of whole models kept to `scope`."""
     return SUITES | {
         "compiled": partial(compiled.run, scope=scope),
+        "language": partial(language.run, kernels=scope.kernels),
         "models": partial(models.run, scope=scope),
     }

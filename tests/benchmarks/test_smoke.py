@@ -7,16 +7,18 @@ import pytest
 import torch
 
 from benchmarks import __main__ as cli
-from benchmarks import chart, demo, torchao_peer
-from benchmarks.models import MODELS
+from benchmarks import chart, contenders, demo, races, torchao_peer
+from benchmarks.models import LANGUAGE_MODELS, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
-    compiled,
     fp8_error,
     fp8_quality,
+    generation,
     invariant,
     kernels,
+    language,
+    language_quality,
     models,
     packed,
 )
@@ -52,7 +54,10 @@ class LocalWorker:
 def small(monkeypatch):
     changes = {
         cli: {"Timer": TinyTimer},
-        compiled: {"cuda": stand_in_for_cuda(monkeypatch), "Worker": LocalWorker},
+        generation: {"PROMPT": 4, "NEW_TOKENS": 2},
+        language: {"installed_version": lambda name: "1"},
+        language_quality: {"STEPS": 4},
+        races: {"cuda": stand_in_for_cuda(monkeypatch), "Worker": LocalWorker},
         demo: {"WIDTH": 64, "DEPTH": 1, "CONTEXT": 8, "BATCH": 2, "EVALUATION_BATCHES": 2},
         fp8_error: {"TRAINING_STEPS": 6},
         fp8_quality: {"STEPS": 6},
@@ -61,6 +66,7 @@ def small(monkeypatch):
         models: {"PROMPTS": 5, "WARM_UP_PROMPTS": 2},
         packed: {"SHAPES": [Shape(16, 8, 10)]},  # TinyTimer would not keep one size twice another
         torch: {"compile": lambda function, **_: function},
+        torch.nn.Module: {"compile": lambda module, **_: None},
         torchao_peer: {
             "installed": lambda: True,
             "linear": lambda *_: torch.nn.functional.linear,
@@ -73,11 +79,15 @@ def small(monkeypatch):
     for name, (config, size) in TINY.items():
         tiny = replace(MODELS[name], config={**MODELS[name].config, **config}, size=size)
         monkeypatch.setitem(MODELS, name, tiny)
+    for name, model in LANGUAGE_MODELS.items():
+        tiny = replace(model, config={**model.config, **TINY["llama"][0]}, size=(2, 16))
+        monkeypatch.setitem(LANGUAGE_MODELS, name, tiny)
+    monkeypatch.setitem(contenders.RECIPES, contenders.LIGER, contenders.Recipe())
 
 
 @pytest.mark.parametrize("name", SUITES)
 def test_a_suite_measures_all_its_targets(name):
-    if name in ("models", "compiled"):
+    if name in ("models", "compiled", "language", "language_quality", "generation"):
         pytest.importorskip("transformers")
         pytest.importorskip("timm")
     report = Report(name)

@@ -1,0 +1,69 @@
+"""A training step of today's language models: converted and eager, against compile and Liger."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from ..contenders import COMPILED, FP8, LAYERWISE, LIGER, NO_LOGITS, OURS, OURS_COMPILED
+from ..environment import installed_version
+from ..model_tables import ModelTables, label
+from ..models import LANGUAGE_MODELS, Model
+from ..races import race, started
+from ..report import Report
+from ..timer import Timer
+from ..worker import Worker
+
+# Our variants with their targets over the faster compile. Few take turns at once, for memory.
+RACES = ({OURS: 1.0, NO_LOGITS: 1.04}, {OURS_COMPILED: 1.02, FP8: 1.18})
+OVER_LIGER = 1.1
+MEMORY_WITHOUT_LOGITS = 0.9
+WITH_FP8 = ("llama3",)  # Qwen3's layers are too small to get it
+
+
+def _measure(
+    timer: Timer, tables: ModelTables, model: Model, workers: Mapping[str, Worker]
+) -> None:
+    report = tables.report
+    for variant, worker in workers.items():
+        if worker.alive:
+            tables.add_step(model, variant, partial(worker.call, "examine"))
+    table = report.table(f"{model.title}: the two ways to compile, wall time", live=True)
+    race(timer, table, model, workers, (COMPILED, LAYERWISE))
+    best = min((COMPILED, LAYERWISE), key=lambda way: table.cell(label(model, way), "ms") or 1e9)
+
+    rounds = [(best, goals) for goals in RACES]
+    rounds += [(LIGER, {OURS: OVER_LIGER})] if LIGER in workers else []
+    for peer, goals in rounds:
+        ours = [variant for variant in goals if variant in workers]
+        table = report.table(f"{model.title} against {peer}, wall time", live=True)
+        race(timer, table, model, workers, (peer, *ours))
+        for variant in ours:
+            case = label(model, variant)
+            report.at_least(goals[variant], f"{case} vs {peer}", [table.cell(case, f"vs {peer}")])
+    own, other = (tables.steps.cell(label(model, each), "peak GiB") for each in (NO_LOGITS, best))
+    what = f"{label(model, NO_LOGITS)}: peak memory, over {best}'s"
+    report.at_most(MEMORY_WITHOUT_LOGITS, what, [own and other and own / other])
+
+
+def run(timer: Timer, report: Report, kernels: bool = False) -> None:
+    if timer.quick or installed_version("transformers") is None:
+        report.skip("language models", "they need transformers, and a run that is not quick")
+        return
+    names = [COMPILED, LAYERWISE, OURS, NO_LOGITS, OURS_COMPILED]
+    if installed_version("liger-kernel") is None:
+        report.skip(LIGER, "it is not installed")
+    else:
+        names.append(LIGER)
+    variants = {
+        name: {each: each in (COMPILED, OURS_COMPILED) for each in names}
+        | ({FP8: False} if name in WITH_FP8 else {})
+        for name in LANGUAGE_MODELS
+    }
+    tables = ModelTables(report)
+    report.tables.remove(tables.wall)  # each race has a table of its own
+    with started(timer, tables, LANGUAGE_MODELS, variants) as workers:
+        for name, model in LANGUAGE_MODELS.items():
+            _measure(timer, tables, model, workers[name])
+            for variant, worker in workers[name].items():
+                if worker.alive and variant in (LAYERWISE, OURS, NO_LOGITS, FP8):
+                    tables.add_kernels(model, variant, partial(worker.call, "kernels"), kernels)
+                worker.close()
