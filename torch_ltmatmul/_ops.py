@@ -111,9 +111,10 @@ def _backward_flops(*args: Any, out_val: tuple[Tensor | None, ...], **__: Any) -
     return _layer_flops(grad, weight, *next_weight, grad_weight)
 
 
-def _head_flops(input: Tensor, weight: Tensor, *_: Any, out_val: Any, **__: Any) -> int:
+def _head_flops(*args: Any, **_: Any) -> int:
     """Ignored tokens count too, since a formula sees only shapes."""
-    gemms = sum(result is not None for result in out_val[:3])
+    input, weight, wanted, defers = args[0], args[1], args[5], args[6]
+    gemms: int = 1 + wanted[0] + (wanted[1] and not defers)
     return gemms * _layer_flops(input, weight)
 
 

@@ -42,7 +42,8 @@ def test_opcheck_of_the_steps(device):
     for op, arguments in [
         (ops._cross_entropy_forward, (logits, target, *criterion)),
         (ops._cross_entropy_backward, (grad, logits, target, statistics, *criterion)),
-        (ops._head_loss, (input, weight, target, bias, grad, [True] * 3, True, *criterion)),
+        (ops._head_loss, (input, weight, target, bias, grad, [True] * 3, False, True, *criterion)),
+        (ops._head_loss, (input, weight, target, bias, grad, [True] * 3, True, False, *criterion)),
         (ops._scale_cast, (statistics, grad[0], torch.float16)),
     ]:
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))

@@ -19,6 +19,7 @@ from tests.support.oracle import (
     HALF_DTYPES,
     assert_accurate,
     assert_equal,
+    check,
     name_of,
     offset_copy,
     output_and_gradients,
@@ -54,6 +55,22 @@ def test_any_sizes(device, dtype, sizes):
 @pytest.mark.parametrize("sizes", [(8192, 16, 72), (12301, 13, 67)], ids=name_of)
 def test_several_chunks(device, dtype, reduction, ignored, sizes):
     check_head_loss(*head_operands(*sizes, dtype, device, ignored), reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=name_of)
+@pytest.mark.parametrize("ignored", [0, 0.3])
+@pytest.mark.parametrize("classes", [72, 1203])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_few_tokens_leave_the_weight_for_backward(device, dtype, ignored, classes, autocast):
+    input, weight, target, bias = head_operands(70, 80, classes, dtype, device, ignored)
+
+    def bind(fn):
+        return torch.autocast(device, BF16, autocast)(lambda x, w, b: fn(x, w, target, b))
+
+    eps = torch.finfo(BF16 if autocast else dtype).eps
+    check(bind(lt.linear_cross_entropy), bind(stock_head_loss), input, weight, bias, eps=eps)
+    weight.requires_grad_()
+    assert len(multiplied_rows(device, lambda: lt.linear_cross_entropy(input, weight, target))) == 1
 
 
 def test_chunks_are_summed_in_float32(device):
@@ -157,7 +174,7 @@ def multiplied_rows(device, run):
     ],
 )
 def test_frozen_operands_and_ignored_tokens_cost_no_gemm(device, trained, reduction, rows):
-    input, weight, target, _ = head_operands(40, 16, 72, BF16, device, ignored=0)
+    input, weight, target, _ = head_operands(40, 8, 72, BF16, device, ignored=0)
     target[::4] = -100
     input.requires_grad_("input" in trained)
     weight.requires_grad_("weight" in trained)

@@ -96,8 +96,9 @@ def linear_cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(input, weight, bias), target)`, holding at most 4,096 tokens' logits.
+    """`cross_entropy(linear(input, weight, bias), target)`, with the logits made in chunks.
 
+    A chunk has 4,096 tokens, or takes less room than the weight's gradient would in float32.
     A mean or a sum works out its gradients during the forward, so call it under `torch.no_grad()`
     if no backward follows. Outside `torch.compile` and CUDA graphs, it waits once for the GPU to
     count the ignored tokens, which then cost no GEMM time.

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "ops/core/autocast.h"
+#include "ops/linear/linear.h"
 #include "ops/loss/loss.h"
 
 namespace ltmatmul::ops {
@@ -16,6 +17,7 @@ namespace {
 struct Notes {
   Criterion criterion;
   Reduction reduction = Reduction::kNone;
+  bool defers = false;
 
   void write(AutogradContext* ctx) const {
     const auto bits = [](double value) { return std::bit_cast<int64_t>(value); };
@@ -24,7 +26,8 @@ struct Notes {
                                                     bits(criterion.z_loss),
                                                     bits(criterion.scale),
                                                     bits(criterion.softcap.value_or(0)),
-                                                    static_cast<int64_t>(reduction)};
+                                                    static_cast<int64_t>(reduction),
+                                                    defers ? 1 : 0};
   }
 
   static Notes read(AutogradContext* ctx) {
@@ -32,7 +35,8 @@ struct Notes {
     const auto real = [&](size_t i) { return std::bit_cast<double>(notes[i]); };
     return {{notes[0], real(1), real(2), real(3),
              notes[4] == 0 ? std::nullopt : std::optional(real(4))},
-            static_cast<Reduction>(notes[5])};
+            static_cast<Reduction>(notes[5]),
+            notes[6] != 0};
   }
 };
 
@@ -51,6 +55,27 @@ Tensor share_of_token(const Tensor& input, const Tensor& target, const Notes& no
   const ScalarType dtype = wide(input.scalar_type());
   if (notes.reduction != Reduction::kMean) return input.new_ones({}, dtype);
   return counted(target, notes.criterion).clamp_min(1).to(dtype).reciprocal();
+}
+
+// Where the logits take no more room than the weight's wide gradient, they are kept in its place.
+// That GEMM then runs once, in backward, and writes the parameter's dtype with no pass to cast it.
+// It takes the incoming factor from its input, for which float16 has no range.
+bool defers_weight(const Head& head) {
+  const ScalarType dtype = head.input.scalar_type();
+  const c10::SymInt most = head.weight.sym_size(1) * (is_16_bit(dtype) ? 2 : 1);
+  return dtype != at::kHalf && !head.weight.sym_size(0).is_symbolic() &&
+         TORCH_STATICALLY_KNOWN_TRUE(rows_of(head.input).sym_le(most));
+}
+
+Tensor deferred_gradient(const Tensor& grad_logits, const Tensor& input, const Tensor& tokens,
+                         const Tensor& factor, const Tensor& weight) {
+  const Tensor rows = tokens.defined() ? as_rows(input).index_select(0, tokens) : as_rows(input);
+  const Tensor scaled = call::scale_cast(rows, factor, rows.scalar_type());
+  const ScalarType dtype = weight.scalar_type() == at::kFloat ? at::kFloat : rows.scalar_type();
+  const TensorTriple gradients =
+      call::linear_backward(grad_logits, scaled, {}, {}, "none", /*bias_grad=*/false, dtype, {}, {},
+                            /*transposed=*/false, /*policy=*/0);
+  return std::get<1>(gradients).narrow_symint(0, 0, weight.sym_size(0));
 }
 
 struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
@@ -81,11 +106,11 @@ struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
 // weighted in any way, so their backward makes the logits again.
 struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
   static constexpr bool is_traceable = true;
-  enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kShare, kGradients };
+  enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kShare, kTokens, kGradients };
 
   static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& trained_weight,
                         const Tensor& target, const MaybeTensor& trained_bias, const Head& head,
-                        const Notes& notes) {
+                        Notes notes) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Tensor& bias = or_undefined(trained_bias);
     Tensor share;
@@ -96,12 +121,13 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
       if (input.scalar_type() == at::kHalf) grad = share.new_full({}, headroom(notes.criterion));
       wanted = {input.requires_grad(), trained_weight.requires_grad(),
                 bias.defined() && bias.requires_grad()};
+      notes.defers = wanted[1] && defers_weight(head);
     }
-    const auto [losses, grad_input, grad_weight, grad_bias] =
-        call::head_loss(head, target, notes.criterion, grad, wanted);
+    const auto [losses, grad_input, grad_weight, grad_bias, tokens] =
+        call::head_loss(head, target, notes.criterion, grad, wanted, notes.defers);
     notes.write(ctx);
     ctx->save_for_backward(
-        {input, trained_weight, bias, target, share, grad_input, grad_weight, grad_bias});
+        {input, trained_weight, bias, target, share, tokens, grad_input, grad_weight, grad_bias});
     return reduced(losses, target, notes.criterion, notes.reduction);
   }
 
@@ -124,7 +150,7 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
           stock_gradients(grad, head(), saved[kTarget], notes.criterion, wanted);
     } else if (notes.reduction == Reduction::kNone) {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      std::tie(std::ignore, grad_input, grad_weight, grad_bias) =
+      std::tie(std::ignore, grad_input, grad_weight, grad_bias, std::ignore) =
           call::head_loss(head(), saved[kTarget], notes.criterion, grads[0], wanted);
     } else {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -132,7 +158,10 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
           dtype == at::kHalf ? grads[0] * saved[kShare] / headroom(notes.criterion) : grads[0];
       for (size_t i = 0; i < results.size(); ++i) {
         if (!wanted[i]) continue;
-        results[i] = call::scale_cast(saved[kGradients + i], factor, saved[i].scalar_type());
+        const Tensor& kept = saved[kGradients + i];
+        results[i] = i == kWeight && notes.defers
+                         ? deferred_gradient(kept, saved[kInput], saved[kTokens], factor, saved[i])
+                         : call::scale_cast(kept, factor, saved[i].scalar_type());
       }
     }
     return {grad_input, grad_weight, {}, grad_bias, {}, {}};  // autograd casts them where it must
@@ -152,7 +181,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, int64_t ignore_
 
 Tensor tracked_head_loss(const Tensor& input, const Layer& layer, const Tensor& target,
                          const Notes& notes) {
-  const auto& [criterion, reduction] = notes;
+  const Criterion& criterion = notes.criterion;
+  const Reduction reduction = notes.reduction;
   const Head head{input, layer.weight, or_undefined(layer.bias)};
   check_loss(head, target, criterion);
   if (!is_native(input) || !is_ordinary_layer(head.weight, head.bias)) {

@@ -13,11 +13,6 @@ namespace {
 constexpr int64_t kMostTokens = 4096;
 constexpr int64_t kTokensOfTile = 256;
 
-// The fast GEMMs need rows of logits in multiples of 16 bytes, and like whole cache lines.
-int64_t padded_classes(int64_t classes) {
-  return classes % 8 == 0 ? classes : round_up(classes, 64);
-}
-
 // Chunks are about equal, so that the last is no sliver.
 int64_t chunk_length(int64_t tokens) {
   const int64_t chunks = std::max<int64_t>(1, ceil_div(tokens, kMostTokens));
@@ -36,6 +31,7 @@ class Selection {
   }
 
   [[nodiscard]] int64_t count() const { return count_; }
+  [[nodiscard]] const Tensor& index() const { return index_; }
 
   [[nodiscard]] Tensor read(const Tensor& all, int64_t start, int64_t length) const {
     return index_.defined() ? all.index_select(0, index_.narrow(0, start, length))
@@ -64,8 +60,13 @@ class Selection {
 
 }  // namespace
 
+int64_t padded_classes(int64_t classes) {
+  return classes % 8 == 0 ? classes : round_up(classes, 64);
+}
+
 HeadResults head_loss_in_chunks(const HeadRequest& request, const ChunkSteps& steps) {
   const auto [wants_input, wants_weight, wants_bias] = request.wanted;
+  const bool sums_weight = wants_weight && !request.defers;
   const ScalarType dtype = request.head.input.scalar_type();
   const Tensor input = as_rows(request.head.input);
   const Tensor target = request.target.reshape(-1).contiguous();
@@ -90,11 +91,11 @@ HeadResults head_loss_in_chunks(const HeadRequest& request, const ChunkSteps& st
   Tensor grad_weight;
   Tensor grad_bias;
   if (wants_input) grad_input = tokens.result(input, input.sizes(), unscaled(dtype));
-  if (wants_weight) grad_weight = input.new_empty(weight.sizes(), wide(dtype));
-  if (wants_weight && tokens.count() == 0) grad_weight.zero_();
+  if (sums_weight) grad_weight = input.new_empty(weight.sizes(), wide(dtype));
+  if (sums_weight && tokens.count() == 0) grad_weight.zero_();
   if (wants_bias) grad_bias = input.new_zeros({classes}, wide(dtype));
 
-  const int64_t step = chunk_length(tokens.count());
+  const int64_t step = request.defers ? tokens.count() : chunk_length(tokens.count());
   const Tensor buffer = input.new_empty({step, width});
   for (int64_t start = 0; start < tokens.count(); start += step) {
     const int64_t length = std::min(step, tokens.count() - start);
@@ -111,7 +112,7 @@ HeadResults head_loss_in_chunks(const HeadRequest& request, const ChunkSteps& st
         steps.multiply({"grad_input", part, padded, weight});
       });
     }
-    if (wants_weight) {
+    if (sums_weight) {
       steps.multiply({.op = "grad_weight",
                       .out = grad_weight,
                       .a = padded.t(),
@@ -123,7 +124,8 @@ HeadResults head_loss_in_chunks(const HeadRequest& request, const ChunkSteps& st
   }
   return {losses.view(request.target.sizes()),
           wants_input ? grad_input.view(request.head.input.sizes()) : grad_input,
-          wants_weight ? grad_weight.narrow(0, 0, classes) : grad_weight, grad_bias};
+          sums_weight ? grad_weight.narrow(0, 0, classes) : only_if(wants_weight, buffer),
+          grad_bias, only_if(request.defers, tokens.index())};
 }
 
 }  // namespace ltmatmul::ops

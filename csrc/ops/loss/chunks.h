@@ -29,6 +29,7 @@ struct HeadRequest {
   const Tensor& target;
   const Tensor& grad;
   Wanted wanted;
+  bool defers;
   std::optional<int64_t> dropped;  // tokens with this target are left out, which needs their count
 };
 

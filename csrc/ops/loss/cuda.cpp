@@ -131,7 +131,7 @@ void multiply_chunk(const Context& context, const ChunkProduct& product) {
 }
 
 HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& target,
-                      const MaybeTensor& bias, const MaybeTensor& grad, Wanted wanted,
+                      const MaybeTensor& bias, const MaybeTensor& grad, Wanted wanted, bool defers,
                       bool may_wait, int64_t ignore_index, double label_smoothing, double z_loss,
                       double scale, std::optional<double> softcap) {
   const Head head{input, weight, or_undefined(bias)};
@@ -146,7 +146,7 @@ HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& t
     run_rows(context, {logits, targets, losses, {}, grads, only_if(grads.defined(), logits)},
              criterion);
   };
-  return head_loss_in_chunks({head, target, or_undefined(grad), wanted,
+  return head_loss_in_chunks({head, target, or_undefined(grad), wanted, defers,
                               drops ? std::optional(ignore_index) : std::nullopt},
                              {product, rows});
 }

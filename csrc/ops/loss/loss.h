@@ -22,7 +22,9 @@ struct Head {
 };
 
 using Wanted = std::array<bool, 3>;  // the gradients of a head's input, weight and bias
-using HeadResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;  // each token's loss, then those
+// Each token's loss, those three gradients, and the indices of the tokens that took part in a
+// deferred one if some did not.
+using HeadResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 // The dtype of losses and of sums.
 inline ScalarType wide(ScalarType dtype) { return dtype == at::kDouble ? dtype : at::kFloat; }
@@ -30,6 +32,9 @@ inline ScalarType wide(ScalarType dtype) { return dtype == at::kDouble ? dtype :
 // The dtype of the input's gradient while it may still lack a factor, for which float16 has no
 // range.
 inline ScalarType unscaled(ScalarType dtype) { return dtype == at::kHalf ? at::kFloat : dtype; }
+
+// The fast GEMMs need rows of logits in multiples of 16 bytes, and like whole cache lines.
+int64_t padded_classes(int64_t classes);
 
 // Whether the tensor may be a tracer's, whose values cannot be looked at.
 inline bool may_be_traced(const Tensor& tensor) {
@@ -76,9 +81,10 @@ Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Te
 
 // Each token's loss, and the wanted gradients for `grad`; the others are None. The input's has the
 // `unscaled` dtype and the parameters' the `wide` one. Where the host may wait for the device,
-// ignored tokens are left out of the GEMMs.
+// ignored tokens are left out of the GEMMs. With `defers`, the logits' gradient stands in for the
+// weight's, as a matrix of `padded_classes` columns.
 HeadResults head_loss(const Head& head, const Tensor& target, const Criterion& criterion,
-                      const Tensor& grad = {}, Wanted wanted = {});
+                      const Tensor& grad = {}, Wanted wanted = {}, bool defers = false);
 
 // values * factor, rounded once. The factor is wide and has no dimension.
 Tensor scale_cast(const Tensor& values, const Tensor& factor, ScalarType dtype);

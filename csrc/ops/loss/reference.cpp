@@ -2,6 +2,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
 
@@ -102,7 +103,7 @@ void multiply_chunk(const ChunkProduct& product) {
 }
 
 HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& target,
-                      const MaybeTensor& bias, const MaybeTensor& grad, Wanted wanted,
+                      const MaybeTensor& bias, const MaybeTensor& grad, Wanted wanted, bool defers,
                       bool may_wait, int64_t ignore_index, double label_smoothing, double z_loss,
                       double scale, std::optional<double> softcap) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -111,10 +112,14 @@ HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& t
   check_loss(head, target, criterion);
   TORCH_CHECK(wanted == Wanted{} || or_undefined(grad).defined(), "gradients need a grad");
   if (may_be_traced(input)) {
-    const auto [grad_input, grad_weight, grad_bias] =
+    const Tensor logits = at::linear(input, weight, bias);
+    auto [grad_input, grad_weight, grad_bias] =
         stock_gradients(or_undefined(grad), head, target, criterion, wanted);
-    return {stock_losses(at::linear(input, weight, bias), target, criterion), grad_input,
-            grad_weight, grad_bias};
+    if (defers && wanted[1]) {
+      const Tensor rows = as_rows(stock_gradient(or_undefined(grad), logits, target, criterion));
+      grad_weight = at::constant_pad_nd(rows, {0, padded_classes(weight.size(0)) - weight.size(0)});
+    }
+    return {stock_losses(logits, target, criterion), grad_input, grad_weight, grad_bias, {}};
   }
   const auto product = [](const ChunkProduct& chunk) { multiply_chunk(chunk); };
   const auto rows = [&](const Tensor& losses, const Tensor& logits, const Tensor& targets,
@@ -122,7 +127,7 @@ HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& t
     losses.copy_(stock_losses(logits, targets, criterion));
     if (grads.defined()) logits.copy_(stock_gradient(grads, logits, targets, criterion));
   };
-  return head_loss_in_chunks({head, target, or_undefined(grad), wanted,
+  return head_loss_in_chunks({head, target, or_undefined(grad), wanted, defers,
                               may_wait ? std::optional(ignore_index) : std::nullopt},
                              {product, rows});
 }
@@ -165,14 +170,23 @@ Tensor meta_backward(const Tensor& /*grad*/, const Tensor& logits, const Tensor&
 
 HeadResults meta_head_loss(const Tensor& input, const Tensor& weight, const Tensor& target,
                            const MaybeTensor& bias, const MaybeTensor& /*grad*/, Wanted wanted,
-                           bool /*may_wait*/, int64_t ignore_index, double label_smoothing,
-                           double z_loss, double scale, std::optional<double> softcap) {
+                           bool defers, bool /*may_wait*/, int64_t ignore_index,
+                           double label_smoothing, double z_loss, double scale,
+                           std::optional<double> softcap) {
   const ScalarType dtype = input.scalar_type();
+  Tensor grad_weight;
+  if (wanted[1] && defers) {
+    const int64_t classes = weight.sym_size(0).guard_int(__FILE__, __LINE__);
+    grad_weight = new_empty(input, {rows_of(input), padded_classes(classes)}, dtype);
+  } else if (wanted[1]) {
+    grad_weight = new_empty(input, weight.sym_sizes(), wide(dtype));
+  }
   return {meta_linear_cross_entropy(input, weight, target, bias, ignore_index, "none",
                                     label_smoothing, z_loss, scale, softcap),
           wanted[0] ? new_empty(input, input.sym_sizes(), unscaled(dtype)) : Tensor(),
-          wanted[1] ? new_empty(input, weight.sym_sizes(), wide(dtype)) : Tensor(),
-          wanted[2] ? new_empty(input, {weight.sym_size(0)}, wide(dtype)) : Tensor()};
+          grad_weight,
+          wanted[2] ? new_empty(input, {weight.sym_size(0)}, wide(dtype)) : Tensor(),
+          {}};
 }
 
 Tensor meta_scale_cast(const Tensor& values, const Tensor& /*factor*/, ScalarType dtype) {
@@ -301,10 +315,11 @@ Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Te
 }
 
 HeadResults head_loss(const Head& head, const Tensor& target, const Criterion& criterion,
-                      const Tensor& grad, Wanted wanted) {
+                      const Tensor& grad, Wanted wanted, bool defers) {
   const auto& [ignore_index, label_smoothing, z_loss, scale, softcap] = criterion;
   return op_like<ops::head_loss>("_head_loss")
       .call(head.input, head.weight, target, or_nullopt(head.bias), or_nullopt(grad), wanted,
+            defers,
             /*may_wait=*/!may_be_traced(head.input), ignore_index, label_smoothing, z_loss, scale,
             softcap);
 }
@@ -332,9 +347,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
            "Tensor statistics, " +
                criterion + " -> Tensor",
            "_head_loss(Tensor input, Tensor weight, Tensor target, Tensor? bias, Tensor? grad, "
-           "bool[3] wanted, bool may_wait, " +
+           "bool[3] wanted, bool defers, bool may_wait, " +
                criterion +
-               " -> (Tensor losses, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)",
+               " -> (Tensor losses, Tensor grad_input, Tensor grad_weight, Tensor grad_bias, "
+               "Tensor tokens)",
        }) {
     define(m, schema.c_str());
   }
