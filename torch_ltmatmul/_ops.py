@@ -1,4 +1,4 @@
-"""One row for each op. FLOP counts, export, sharding, warm-up and the report read these rows.
+"""One row for each op. FLOP counts, export, sharding, warm-up and the rewrite read these rows.
 
 As in PyTorch's own FLOP formulas, only matrix products count, at two FLOPs a term.
 """

@@ -53,7 +53,7 @@ def force_route(*names: Route) -> Iterator[None]:
 def batch_invariant() -> Iterator[None]:
     """Gives a row of the output, and of the input's gradient, the same bits in any batch.
 
-    It holds on CUDA for `linear`, `mlp` and `gated_mlp`, at any batch size and position.
+    It holds on CUDA for `linear` and each block, at any batch size and position.
 
     Example:
         >>> layer, x = lt.Linear(16, 32), torch.randn(64, 16)

@@ -14,7 +14,7 @@ from tests.support.fp8 import BF16, E4M3, E5M2, FP16, FP32
 from tests.support.oracle import ACTIVATIONS, DTYPES
 from torch_ltmatmul._library import ops
 
-# The values of the enums in csrc/kernels/fp8_types.h.
+# The values of the enums in csrc/common/fp8_types.h.
 NONE, TENSOR, ROW, BLOCKS_1X128, BLOCKS_128X128 = range(5)
 
 # The straight and the transposed grain in each scaling.
