@@ -158,7 +158,7 @@ _ROWS = (
 OPS = {op.name: op for op in _ROWS}
 
 # The private ops on tensors, with a formula for those that hold a GEMM.
-STEPS: dict[str, Formula | None] = {
+PRIVATE_OPS: dict[str, Formula | None] = {
     "_linear_forward": _forward_flops,
     "_linear_backward": _backward_flops,
     "_gated_forward": _gated_forward_flops,
@@ -179,4 +179,4 @@ STEPS: dict[str, Formula | None] = {
     "_dequantize": None,
 }
 
-OVERLOADS = [*(op.overload for op in _ROWS), *(getattr(ops, name).default for name in STEPS)]
+OVERLOADS = [op.overload for op in _ROWS] + [getattr(ops, name).default for name in PRIVATE_OPS]

@@ -137,7 +137,7 @@ class Wrapped(nn.Module):
 
 @pytest.mark.parametrize("context", ["autocast", "enable_grad"])
 def test_decomposition_inside_a_context(context):
-    """With gradients switched on, the ops run as the private steps of training."""
+    """With gradients switched on, the ops run as the private ops of training."""
     enter = partial(torch.autocast, "cpu", torch.bfloat16)
     dtype = torch.float32 if context == "autocast" else torch.bfloat16
     model = Wrapped(EveryOp(dtype), enter if context == "autocast" else torch.enable_grad)

@@ -1,6 +1,6 @@
 """Hands each call that has a `DTensor` operand to the op's sharding rule.
 
-`DTensor`'s own registry lies below autograd, where it would see our private steps: FP8 casts with
+`DTensor`'s own registry lies below autograd, where it would see our private ops: FP8 casts with
 padded transposes have no sharding. `PythonTLSSnapshot` is a dispatch key above autocast and
 autograd that only subclasses and dispatch modes set. A kernel there sees the public op, and plain
 tensors never reach it.
