@@ -190,6 +190,17 @@ def test_function_transforms(device, block, transform):
         torch.testing.assert_close(transformed(block.ours, name), transformed(block.stock, name))
 
 
+def test_autocast_reaches_a_block_whose_operands_a_transform_passes_by(device):
+    x, gate, up = torch.randn(3, 16, 16, device=device)
+
+    def block(scale=1):
+        return scale * lt.gated_mlp(x.bfloat16(), gate, up, gate)
+
+    with torch.autocast(device, torch.bfloat16):
+        (out,) = torch.vmap(block)(torch.ones(1, device=device, dtype=torch.bfloat16))
+        assert (out - block()).norm() < 0.01 * out.norm()
+
+
 def under_autocast(fn, device, dtype):
     def wrapped(**kwargs):
         with torch.autocast(device, dtype):

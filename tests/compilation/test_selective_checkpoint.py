@@ -92,6 +92,19 @@ def test_saved_gemms_do_not_run_again(device, name, autocast):
     assert backward_and_its_flops(saving([], fn), model, x)[1] > needed
 
 
+def test_a_gated_block_saves_its_two_gemms_and_not_their_product(device):
+    model, x = region(["gated"], device)
+    saved = []
+
+    def policy(context, op, *args, **kwargs):
+        if op in lt.GEMM_OPS:
+            saved.append(op)
+        return op in lt.GEMM_OPS
+
+    saving(policy, model)(x)
+    assert saved == [torch.ops.torch_ltmatmul.lt_linear.default] * 3
+
+
 def test_matmul_epilogue_is_saved(device):
     model, x = region(["linear"], device)
 

@@ -1,4 +1,7 @@
 #include "ops/linear/autograd.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include "ops/blocks/blocks.h"
 #include "ops/core/activations.h"
 #include "ops/core/autocast.h"
@@ -174,7 +177,10 @@ Tensor tracked_block(const Block& block) {
   if (!needs_tracking(input) && !needs_tracking(first) && !needs_tracking(block.up_or_none()) &&
       !needs_tracking(last) && !needs_tracking(residual)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return call::block(block);
+    // Unless Python is watching, the dispatcher would only lead there.
+    const bool is_watched =
+        c10::impl::dispatch_mode_enabled() || input.key_set().has(c10::DispatchKey::Python);
+    return is_watched ? call::block(block) : composed_block(block);
   }
   if (fp8) return tracked_fp8_block(block);
   check_block(block);

@@ -99,6 +99,9 @@ void impl_blocks(torch::Library& m) {
   m.impl("lt_packed_gated_mlp", packed_gated_mlp_op<kKernel>);
 }
 
+// The block without history, as calls of other ops.
+Tensor composed_block(const Block& block);
+
 // Whether the weights fit one another. Each layer checks the rest of its operands itself.
 void check_block(const Block& block);
 

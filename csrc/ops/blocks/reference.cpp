@@ -1,5 +1,7 @@
 // The blocks' schemas, and their meaning in terms of other ops, which also gives their shapes.
 #include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/blocks/blocks.h"
 #include "ops/core/activations.h"
@@ -10,21 +12,20 @@
 namespace ltmatmul::ops {
 namespace {
 
+bool awaits_autocast(const Tensor& input) {
+  return (input.is_cuda() || input.is_cpu()) &&
+         at::autocast::is_autocast_enabled(input.device().type());
+}
+
 Tensor hidden_of(const Block& block) {
-  // Under torch.func this runs above autograd, and the private op has no derivative.
-  if (block.kind != BlockKind::kMlp && is_ordinary(block) &&
+  // Under torch.func this runs above autograd and autocast, and the private op has neither.
+  if (block.kind != BlockKind::kMlp && is_ordinary(block) && !awaits_autocast(block.input) &&
       !(at::GradMode::is_enabled() && block.tracks_hidden())) {
     return std::get<0>(call::gated_forward(block, /*keep=*/false));
   }
   return hidden_by_layers(block, [&](const Layer& layer, std::string_view activation) {
     return call::linear(block.input, layer.weight, layer.bias, activation);
   });
-}
-
-Tensor composed_block(const Block& block) {
-  if (block.fp8) return fp8_block(block);
-  check_block(block);
-  return call::linear(hidden_of(block), block.last.weight, block.last.bias, "none", block.residual);
 }
 
 TensorTriple gated_forward(const Tensor& input, const Tensor& gate_weight,
@@ -47,6 +48,12 @@ TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const T
 }
 
 }  // namespace
+
+Tensor composed_block(const Block& block) {
+  if (block.fp8) return fp8_block(block);
+  check_block(block);
+  return call::linear(hidden_of(block), block.last.weight, block.last.bias, "none", block.residual);
+}
 
 const Layer& Block::up_or_none() const {
   static const auto* const no_bias = new MaybeTensor;
@@ -112,6 +119,13 @@ Tensor call::block(const Block& block) {
 
 TensorTriple call::gated_forward(const Block& block, bool keep) {
   const Layer& up = block.up_or_none();
+  // Selective checkpointing saves all outputs of an op or none. It must see the GEMMs apart from
+  // the gate, so that it can drop the hidden layer.
+  if (keep && c10::impl::dispatch_mode_enabled()) {
+    return ops::gated_forward(block.input, block.first.weight, block.first.bias,
+                              or_nullopt(up.weight), up.bias, block.activation, keep,
+                              block.gate_first);
+  }
   return op_like<ops::gated_forward>("_gated_forward")
       .call(block.input, block.first.weight, block.first.bias, or_nullopt(up.weight), up.bias,
             block.activation, keep, block.gate_first);
