@@ -22,7 +22,7 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
-    "relu2": lambda x: F.relu(x) ** 2,
+    "relu2": lambda x: F.relu(x) * F.relu(x),  # CUDA's autocast would widen a power
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
 NONLINEAR = [name for name in ACTIVATIONS if name != "none"]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._library import ops
 from .._ops import OPS
+from .._unscaled import plain
 from ..conversion.layers import ORIGIN, scaling_of
 from ..conversion.recipe import RECIPE, FusedOp, Modules, Residual, operands, resolve
 from ..nn import Float8Linear, Linear, LinearActivation
@@ -101,7 +102,7 @@ def _own_calls(module: nn.Module) -> Iterator[_Call]:
             module,
             "linear_fp8",
             _options(module, "scaling"),
-            weight=module.weight.detach(),
+            weight=plain(module.weight).detach(),
             bias=module.bias,
             weight_scale=module.weight_scale,
             input_scale=module.input_scale,
