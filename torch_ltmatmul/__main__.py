@@ -19,7 +19,7 @@ EPILOGUES: tuple[Epilogue, ...] = get_args(Epilogue)
 # float32 leaves room for TF32, which the environment can switch on.
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 3e-3, torch.float64: 1e-10}
 
-Layer = Callable[..., Tensor]
+Forward = Callable[..., Tensor]
 Check = Callable[[], str | None]  # returns what is wrong
 
 
@@ -55,7 +55,9 @@ def _describe_gpu(device: str) -> None:
         print(f"  {_name(dtype)}: {found}" + (f", without {', '.join(missing)}" if missing else ""))
 
 
-def _results(layer: Layer, operands: list[Tensor], device: str, dtype: torch.dtype) -> list[Tensor]:
+def _results(
+    layer: Forward, operands: list[Tensor], device: str, dtype: torch.dtype
+) -> list[Tensor]:
     """The output and every operand's gradient, as float64 on the CPU."""
     leaves = [operand.to(device, dtype, copy=True).requires_grad_() for operand in operands]
     out = layer(*leaves)
@@ -65,7 +67,7 @@ def _results(layer: Layer, operands: list[Tensor], device: str, dtype: torch.dty
 
 
 def _compare(
-    ours: Layer, stock: Layer, sizes: list[tuple[int, ...]], device: str, dtype: torch.dtype
+    ours: Forward, stock: Forward, sizes: list[tuple[int, ...]], device: str, dtype: torch.dtype
 ) -> str | None:
     generator = torch.Generator().manual_seed(0)
     input, *parameters = (torch.randn(size, generator=generator) for size in sizes)
@@ -107,7 +109,7 @@ def _stock_swiglu(input: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tens
 
 def _checks(device: str) -> Iterator[tuple[str, Check]]:
     m, k, n = 96, 64, 128
-    cases: dict[str, tuple[Layer, Layer, list[tuple[int, ...]]]] = {
+    cases: dict[str, tuple[Forward, Forward, list[tuple[int, ...]]]] = {
         "MLP": (
             partial(mlp, activation="gelu_tanh"),
             _stock_mlp,

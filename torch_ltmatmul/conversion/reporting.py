@@ -12,10 +12,11 @@ from .._libraries import features, has_foreign_forward, unwrapped
 from .._matching.tracing import Doubt
 from .._table import table
 from ..functional._subclasses import has_foreign
-from ..nn import MLP, Float8Linear, GatedMLP, Linear
-from ..nn._blocks import can_bypass
+from ..nn import Float8Linear, Linear
+from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
 from .changes import fused_class
+from .kinds import running
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, FusedOp, Recipe, resolve
 from .recognition import count_layers, recognise
@@ -118,7 +119,7 @@ def _fused_block(block: nn.Module, recipe: Recipe) -> _Verdict:
 def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
     if RECIPE in vars(block):
         return _fused_block(block, vars(block)[RECIPE])
-    if isinstance(block, MLP | GatedMLP):
+    if isinstance(block, Block):
         is_patched = _patch(block) or any(map(_foreign_weight, block.children()))
         if can_bypass(*block.children(), fp8=block.fp8) and not is_patched:
             return "fused", block.fp8, "it was built as one of our blocks"
@@ -148,8 +149,9 @@ def _totals(model: nn.Module, records: Report) -> str:
             work.append(Work(name, k * n, fp8 is not None, reason if status == "skipped" else ""))
         elif status == "fused" and RECIPE in vars(module):
             kinds.update(fused.op for fused in vars(module)[RECIPE].fused())
-        elif status == "fused":
-            kinds["mlp" if isinstance(module, MLP) else "gated_mlp"] += 1
+        elif status == "fused" and isinstance(module, Block):
+            kinds[module.op_name] += 1
+    kinds.update(running(model).values())
     return totals(work, kinds)
 
 

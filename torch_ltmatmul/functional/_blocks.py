@@ -11,7 +11,7 @@ from ._linear import linear
 from ._subclasses import has_foreign, refuse_foreign
 
 Layers = Iterable[tuple[Tensor, Tensor | None]]  # weights and biases, with the output layer last
-Layer = Callable[..., Tensor]  # `linear`, or `linear_fp8` with its scaling
+Forward = Callable[..., Tensor]  # `linear`, or `linear_fp8` with its scaling
 
 _mlp: Callable[..., Tensor] = ops.lt_mlp.default
 _gated_mlp: Callable[..., Tensor] = ops.lt_gated_mlp.default
@@ -59,7 +59,7 @@ def unfused_mlp(
     layers: Layers,
     activation: Activation,
     residual: Tensor | None,
-    run: Layer = linear,
+    run: Forward = linear,
 ) -> Tensor:
     first, last = layers
     return run(run(input, *first, activation), *last, residual=residual)
@@ -106,7 +106,7 @@ def unfused_gated_mlp(
     layers: Layers,
     activation: Activation,
     residual: Tensor | None,
-    run: Layer = linear,
+    run: Forward = linear,
 ) -> Tensor:
     gate, up, down = layers
     return run(run(input, *gate, activation) * run(input, *up), *down, residual=residual)
@@ -162,7 +162,7 @@ def unfused_packed_gated_mlp(
     layers: Layers,
     activation: Activation,
     residual: Tensor | None,
-    run: Layer = linear,
+    run: Forward = linear,
     *,
     gate_first: bool,
 ) -> Tensor:
