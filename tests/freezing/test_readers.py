@@ -49,7 +49,7 @@ class FirstParameter(Base):
     reads = ("stack.0",)
 
     def forward(self, x):
-        return self.stack(x.to(next(iter(self.stack.parameters())).dtype))
+        return self.stack(x.to(next(each.dtype for each in self.stack.parameters())))
 
 
 class ThroughHelpers(Base):

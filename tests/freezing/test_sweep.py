@@ -77,10 +77,10 @@ def test_a_language_model_comes_back_from_its_folder(name, tmp_path):
         torch.manual_seed(0)
         return model.eval()(**inputs).logits
 
-    model.save_pretrained(tmp_path / "wide")
-    lt.quantize_weights(model, "weight_only").save_pretrained(tmp_path / "frozen")
     with torch.device("meta"):
         empty = kind(copy.deepcopy(model.config))
+    model.save_pretrained(tmp_path / "wide")
+    lt.quantize_weights(model, "weight_only").save_pretrained(tmp_path / "frozen")
     for folder in ("frozen", "wide"):
         assert_same_model(lt.from_pretrained(kind, tmp_path / folder, scaling="weight_only"), model)
     assert_same_model(lt.load_fp8_checkpoint(empty, tmp_path / "frozen"), model)

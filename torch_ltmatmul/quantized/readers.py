@@ -50,6 +50,11 @@ def _functions(value: object, depth: int = 4) -> Iterator[FunctionType]:
                 yield from _functions(cell.cell_contents, depth - 1)
 
 
+def _names_a_dtype(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return "dtype" in code.co_names or any(map(_names_a_dtype, inner))
+
+
 def _elements(modules: Iterable[nn.Module]) -> Modules:
     held = (each.children() if isinstance(each, _CONTAINERS) else [each] for each in modules)
     return _NONE.union(*held)
@@ -157,7 +162,7 @@ class _Body:
             for owner in self.value(node.func.value):
                 if name in ("children", "named_children", "values", "items"):
                     found |= set(owner.children())
-                elif name == "parameters" and "dtype" in self.function.__code__.co_names:
+                elif name == "parameters" and _names_a_dtype(self.function.__code__):
                     self.read_first_parameter(owner)
                 else:
                     found |= self.survey.method(owner, name, args, named)
