@@ -22,7 +22,8 @@ dim3 block_for(const RowGrid& grid, unsigned threads) {
   const int64_t wanted = ceil_div(grid.columns, int64_t{kChunk} * std::max(held, 1));
   const auto lanes =
       static_cast<unsigned>(std::clamp<int64_t>(wanted, held == 0 ? kWarp : 1, kMostThreads));
-  const auto across = lanes <= kWarp ? std::bit_ceil(lanes) : unsigned(round_up(lanes, kWarp));
+  const auto across =
+      static_cast<unsigned>(lanes <= kWarp ? std::bit_ceil(lanes) : round_up(lanes, kWarp));
   return {across, std::max(1U, threads / across)};
 }
 
@@ -180,8 +181,8 @@ __device__ void store_partials(const float (&sums)[kHeld][kChunk], float* partia
 #pragma unroll
   for (int k = 0; k < kHeld; ++k) {
     if (k > 0) __syncthreads();
-    staged[2 * thread] = {sums[k][0], sums[k][1], sums[k][2], sums[k][3]};
-    staged[2 * thread + 1] = {sums[k][4], sums[k][5], sums[k][6], sums[k][7]};
+    staged[2 * size_t{thread}] = {sums[k][0], sums[k][1], sums[k][2], sums[k][3]};
+    staged[2 * size_t{thread} + 1] = {sums[k][4], sums[k][5], sums[k][6], sums[k][7]};
     __syncthreads();
     for (unsigned i = thread; i < span && k * span + i < columns; i += blockDim.x * blockDim.y) {
       float sum = 0;
@@ -189,7 +190,7 @@ __device__ void store_partials(const float (&sums)[kHeld][kChunk], float* partia
       for (unsigned y = 0; y < blockDim.y; ++y) {
         sum += reinterpret_cast<const float*>(staged)[y * span + i];
       }
-      partials[int64_t{blockIdx.x} * columns + k * span + i] = sum;
+      partials[int64_t{blockIdx.x} * columns + (k * span + i)] = sum;
     }
   }
 }
@@ -198,8 +199,6 @@ __device__ void store_partials(const float (&sums)[kHeld][kChunk], float* partia
 template <typename T, int kHeld>
 struct HeldRow {
   Chunk<T, true> x[kHeld] = {}, grad[kHeld] = {};
-
-  HeldRow() = default;
 
   __device__ HeldRow(const RmsNormBackward& args, const RowFinder& find, unsigned row) {
     const GridIndex index = find(row);
@@ -214,57 +213,48 @@ struct HeldRow {
   }
 };
 
-// With n = x * scale and h = grad * gain, the input's gradient is scale * (h - n * mean(h * n)),
-// and the weight's is the sum of grad * n over the rows.
+// A thread's columns in backward. With n = x * scale and h = grad * gain, the input's gradient is
+// scale * (h - n * mean(h * n)), and the weight's is the sum of grad * n over the rows.
 template <typename T, int kHeld>
-__global__ void __launch_bounds__(kMostThreads, 1)
-    rms_norm_backward_kernel(RmsNormBackward args, RowFinder find, Scalars<float> scalars) {
-  // Where registers allow, the next row is on its way while this one is worked on.
-  constexpr bool kLoadsAhead = kRows<T, kHeld> > 1;
-  constexpr bool kKeepsGains = kHeld == 2;  // more would spill, so they are read from L1 each time
-  const auto columns = static_cast<int>(args.norm.grid.columns);
-  const unsigned step = gridDim.x * blockDim.y;
-  await_previous_kernel();
+struct HeldColumns {
+  static constexpr bool kKeepsGains = kHeld == 2;  // more would spill, so L1 keeps them
 
-  unsigned first_row = blockIdx.x * blockDim.y;
-  HeldRow<T, kHeld> next;
-  if constexpr (kLoadsAhead) next = {args, find, first_row + threadIdx.y};
-  float gains[kHeld][kChunk] = {};
-  const auto read_gains = [&](int k) { load_gains<T>(args.norm, scalars.offset, k, gains[k]); };
+  const RmsNorm& args;
+  const Scalars<float>& scalars;
+  int columns;
+  float gains[kHeld][kChunk] = {}, weight_sums[kHeld][kChunk] = {};
+
+  __device__ HeldColumns(const RmsNorm& args, const Scalars<float>& scalars)
+      : args(args), scalars(scalars), columns(static_cast<int>(args.grid.columns)) {
 #pragma unroll
-  for (int k = 0; k < kHeld; ++k) {
-    if (kKeepsGains && column_of(k) < columns) read_gains(k);
+    for (int k = 0; k < kHeld; ++k) {
+      if (kKeepsGains && column_of(k) < columns) load_gains<T>(args, scalars.offset, k, gains[k]);
+    }
   }
 
-  float weight_sums[kHeld][kChunk] = {};
-  for (int turn = 0; first_row < find.rows; first_row += step, turn ^= 1) {
-    const unsigned row = first_row + threadIdx.y;
-    HeldRow<T, kHeld> held = kLoadsAhead ? next : HeldRow<T, kHeld>(args, find, row);
-    if constexpr (kLoadsAhead) next = {args, find, row + step};
-
-    float sums[2] = {};
+  // Adds the thread's terms of x * x and of h * x.
+  __device__ void add_terms(const HeldRow<T, kHeld>& held, float (&sums)[2]) {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if constexpr (!kKeepsGains) {
         if (column_of(k) >= columns) continue;
-        read_gains(k);
+        load_gains<T>(args, scalars.offset, k, gains[k]);
       }
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         sums[0] = fma(held.x[k][i], held.x[k][i], sums[0]);
         sums[1] = fma(held.grad[k][i] * gains[k][i], held.x[k][i], sums[1]);
       }
-      keep_packed(held.x[k]);
-      keep_packed(held.grad[k]);
     }
-    sum_over_row(sums, turn);
+  }
+
+  __device__ void finish(const HeldRow<T, kHeld>& held, const float (&sums)[2], int64_t row) {
     const float scale = scalars.inverse_rms(sums[0]);
     const float mean = sums[1] * scale * scalars.per_column;
-
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
-      if (row >= find.rows || column_of(k) >= columns) continue;
-      if constexpr (!kKeepsGains) read_gains(k);
+      if (column_of(k) >= columns) continue;
+      if constexpr (!kKeepsGains) load_gains<T>(args, scalars.offset, k, gains[k]);
       float values[kChunk];
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
@@ -272,12 +262,39 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         weight_sums[k][i] = fma(held.grad[k][i], normed, weight_sums[k][i]);
         values[i] = scale * fma(-normed, mean, held.grad[k][i] * gains[k][i]);
       }
-      if (args.norm.out == nullptr) continue;
-      store_chunk(values, static_cast<T*>(args.norm.out) + int64_t{row} * columns + column_of(k));
+      if (args.out == nullptr) continue;
+      store_chunk(values, static_cast<T*>(args.out) + row * columns + column_of(k));
     }
   }
+};
+
+template <typename T, int kHeld>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    rms_norm_backward_kernel(RmsNormBackward args, RowFinder find, Scalars<float> scalars) {
+  // Where registers allow, the next row is on its way while this one is worked on.
+  constexpr bool kLoadsAhead = kRows<T, kHeld> > 1;
+  const unsigned step = gridDim.x * blockDim.y;
+  unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
+  await_previous_kernel();
+
+  HeldRow<T, kHeld> next(args, find, row);
+  HeldColumns<T, kHeld> own(args.norm, scalars);
+  for (int turn = 0; row - threadIdx.y < find.rows; row += step, turn ^= 1) {
+    HeldRow<T, kHeld> held = next;
+    if constexpr (kLoadsAhead) next = {args, find, row + step};
+    float sums[2] = {};
+    own.add_terms(held, sums);
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      keep_packed(held.x[k]);
+      keep_packed(held.grad[k]);
+    }
+    sum_over_row(sums, turn);
+    if (row < find.rows) own.finish(held, sums, row);
+    if constexpr (!kLoadsAhead) next = {args, find, row + step};
+  }
   if (args.scratch != nullptr) {
-    store_partials(weight_sums, static_cast<float*>(args.scratch), columns);
+    store_partials(own.weight_sums, static_cast<float*>(args.scratch), own.columns);
   }
 }
 

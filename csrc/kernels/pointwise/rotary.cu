@@ -51,6 +51,19 @@ struct Pair {
         b(kInterleaved ? a + 1 : p) {}
 };
 
+// Makes each sine the factor of its feature's partner.
+template <bool kInterleaved>
+__device__ void sign_sines(float (&sin)[2][kChunk], bool transposed) {
+#pragma unroll
+  for (int p = 0; p < kChunk; ++p) {
+    const Pair<kInterleaved> at(p);
+    const float of_a = -sin[at.a_chunk][at.a];
+    const float of_b = sin[at.b_chunk][at.b];
+    sin[at.a_chunk][at.a] = transposed ? of_b : of_a;
+    sin[at.b_chunk][at.b] = transposed ? of_a : of_b;
+  }
+}
+
 // A thread owns two chunks, half of the rotated columns apart or half of the others.
 template <typename T, bool kInterleaved>
 __global__ void __launch_bounds__(kBlock, 5)
@@ -65,7 +78,7 @@ __global__ void __launch_bounds__(kBlock, 5)
   if (group >= find.rows) return;
 
   const GridIndex index = find(group);
-  const unsigned rows = groups.rows_at(index);
+  const auto rows = static_cast<int>(groups.rows_at(index));
   T* const source = index.in<T>(args.input) + column;
   T* const target = index.in<T>(args.out) + column;
   Chunk<T, true> x[kGroup<T>][2];
@@ -87,14 +100,7 @@ __global__ void __launch_bounds__(kBlock, 5)
       }
     });
   }
-#pragma unroll
-  for (int p = 0; p < kChunk; ++p) {
-    const Pair<kInterleaved> at(p);
-    const float of_a = -sin[at.a_chunk][at.a];
-    const float of_b = sin[at.b_chunk][at.b];
-    sin[at.a_chunk][at.a] = args.transposed ? of_b : of_a;
-    sin[at.b_chunk][at.b] = args.transposed ? of_a : of_b;
-  }
+  sign_sines<kInterleaved>(sin, args.transposed);
 
 #pragma unroll
   for (int r = 0; r < kGroup<T>; ++r) {
