@@ -17,7 +17,7 @@ from ..workloads import Layer, compile_static
 
 EPS = 1e-6
 ELEMENTS = 2**26  # 128 MiB in bf16, which no L2 holds
-WIDTHS = (64, 128, 256, 1024, 2048, 3584, 4096, 5120, 8192, 16384)
+WIDTHS = (64, 128, 256, 1024, 2048, 3584, 4096, 4608, 5120, 8192, 12288, 16384)
 HEADS = ((4, 4096, 32, 128), (8, 4096, 32, 64), (16, 4096, 8, 128))  # batch, tokens, heads, width
 COMPILED_NORMS = ((8192, 2048), (8192, 4096), (131072, 128))
 COMPILED_HEADS = ((4, 2048, 32, 64), (4, 2048, 16, 128))

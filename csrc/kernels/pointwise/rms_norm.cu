@@ -211,6 +211,27 @@ struct HeldRow {
       grad[k].load_once(grads, 0, {column_of(k)});
     }
   }
+
+  __device__ void keep_all_packed() {
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      keep_packed(x[k]);
+      keep_packed(grad[k]);
+    }
+  }
+
+  // Starts a row on its way to L2, which takes no registers.
+  __device__ static void announce(const RmsNormBackward& args, const RowFinder& find,
+                                  unsigned row) {
+    if (row >= find.rows) return;
+    const GridIndex index = find(row);
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      if (column_of(k) >= args.norm.grid.columns) continue;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(index.in<T>(args.norm.input) + column_of(k)));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(index.in<T>(args.grad) + column_of(k)));
+    }
+  }
 };
 
 // A thread's columns in backward. With n = x * scale and h = grad * gain, the input's gradient is
@@ -273,6 +294,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     rms_norm_backward_kernel(RmsNormBackward args, RowFinder find, Scalars<float> scalars) {
   // Where registers allow, the next row is on its way while this one is worked on.
   constexpr bool kLoadsAhead = kRows<T, kHeld> > 1;
+  // On an H100, these blocks alone keep too few bytes in flight for the memory's latency.
+  const bool announces = kHeld > 2 || blockDim.x * blockDim.y <= kMostThreads * 3 / 4;
   const unsigned step = gridDim.x * blockDim.y;
   unsigned row = blockIdx.x * blockDim.y + threadIdx.y;
   await_previous_kernel();
@@ -282,13 +305,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   for (int turn = 0; row - threadIdx.y < find.rows; row += step, turn ^= 1) {
     HeldRow<T, kHeld> held = next;
     if constexpr (kLoadsAhead) next = {args, find, row + step};
+    if (announces) HeldRow<T, kHeld>::announce(args, find, row + (kLoadsAhead ? 2 : 1) * step);
     float sums[2] = {};
     own.add_terms(held, sums);
-#pragma unroll
-    for (int k = 0; k < kHeld; ++k) {
-      keep_packed(held.x[k]);
-      keep_packed(held.grad[k]);
-    }
+    held.keep_all_packed();
     sum_over_row(sums, turn);
     if (row < find.rows) own.finish(held, sums, row);
     if constexpr (!kLoadsAhead) next = {args, find, row + step};

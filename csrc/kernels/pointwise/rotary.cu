@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kBlock, 5)
 #pragma unroll
   for (int r = 0; r < kGroup<T>; ++r) {
     if (r >= rows) continue;
-    x[r][0] = chunk_at(source + r * groups.input_step);
-    x[r][1] = chunk_at(source + r * groups.input_step + apart);
+    x[r][0].load_once({source, groups.input_step}, r, {0});
+    x[r][1].load_once({source, groups.input_step}, r, {apart});
   }
 
   float cos[2][kChunk] = {};
