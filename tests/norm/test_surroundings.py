@@ -99,6 +99,10 @@ def test_a_foreign_subclass_meets_only_stock_ops(device):
     out = ours(input.as_subclass(Foreign), *others)
     assert type(out) is Foreign
     torch.testing.assert_close(out.as_subclass(torch.Tensor), stock(input, *others))
+    with pytest.raises(RuntimeError, match=r"do not match: got \[2, 2, 3, 16\] and \[1\]"):
+        lt.rms_norm(out, input.new_ones(1))
+    with pytest.raises(RuntimeError, match=r"one even last size, .* but got \[3\], \[3\]"):
+        lt.rotary(out, input.new_ones(3), input.new_ones(3))
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

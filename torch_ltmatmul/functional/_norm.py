@@ -24,6 +24,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def stock_rms_norm(input: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    if weight is not None and weight.shape != input.shape[-1:]:
+        raise RuntimeError(
+            "input [..., K] and weight [K] do not match: "
+            f"got {list(input.shape)} and {list(weight.shape)}"
+        )
     x = _widened(input)
     out = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
     if weight is not None:
@@ -33,6 +38,11 @@ def stock_rms_norm(input: Tensor, weight: Tensor | None, eps: float, offset: flo
 
 def stock_rotary(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     width = cos.shape[-1]
+    if width % 2 != 0 or width != sin.shape[-1] or width > input.shape[-1]:
+        raise RuntimeError(
+            "cos and sin must have one even last size, of at most the input's, "
+            f"but got {list(cos.shape)}, {list(sin.shape)} and {list(input.shape)}"
+        )
     whole = width == input.shape[-1]
     x = _widened(input if whole else input[..., :width])
     if interleaved:
