@@ -6,7 +6,7 @@ from functools import partial
 from ..contenders import COMPILED, FP8, LAYERWISE, LIGER, NO_LOGITS, OURS, OURS_COMPILED
 from ..environment import installed_version
 from ..model_tables import ModelTables, label
-from ..models import LANGUAGE_MODELS, Model
+from ..models import LANGUAGE_MODELS, MODELS, Model
 from ..races import race, started
 from ..report import Report
 from ..timer import Timer
@@ -44,6 +44,16 @@ def _measure(
     report.at_most(MEMORY_WITHOUT_LOGITS, what, [own and other and own / other])
 
 
+def _measure_gpt2(timer: Timer, tables: ModelTables, workers: Mapping[str, Worker]) -> None:
+    model = MODELS["gpt2"]
+    table = tables.report.table(f"{model.title} against {COMPILED}, wall time", live=True)
+    race(timer, table, model, workers, (COMPILED, OURS, NO_LOGITS))
+    case = label(model, OURS)
+    tables.report.at_least(1.0, f"{case} vs {COMPILED}", [table.cell(case, f"vs {COMPILED}")])
+    for worker in workers.values():
+        worker.close()
+
+
 def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     if timer.quick or installed_version("transformers") is None:
         report.skip("language models", "they need transformers, and a run that is not quick")
@@ -60,7 +70,9 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     }
     tables = ModelTables(report)
     report.tables.remove(tables.wall)  # each race has a table of its own
-    with started(timer, tables, LANGUAGE_MODELS, variants) as workers:
+    variants["gpt2"] = {COMPILED: True, OURS: False, NO_LOGITS: False}
+    with started(timer, tables, {**LANGUAGE_MODELS, "gpt2": MODELS["gpt2"]}, variants) as workers:
+        _measure_gpt2(timer, tables, workers["gpt2"])
         for name, model in LANGUAGE_MODELS.items():
             _measure(timer, tables, model, workers[name])
             for variant, worker in workers[name].items():
