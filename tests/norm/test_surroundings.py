@@ -88,6 +88,30 @@ def test_an_output_may_be_changed_in_place(device):
     check(*(partial(scaled, *pair) for pair in pairs), input, weight)
 
 
+def added_in_place(rms_norm, input, weight):
+    stream = input * 2
+    stream += rms_norm(stream, weight)
+    return stream.sin()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_input_that_was_changed_in_place_is_refused(device, checkpointed):
+    leaves = [leaf.requires_grad_() for leaf in operands(FP32, device)[:2]]
+    fn = partial(added_in_place, lt.rms_norm)
+    out = checkpoint(fn, *leaves, use_reentrant=False) if checkpointed else fn(*leaves)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_hooks_that_copy_the_input_allow_a_change_in_place(device):
+    def copied(input, weight):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            return lt.rms_norm(input, weight)
+
+    norms = copied, lambda input, weight: stock_rms_norm(input.clone(), weight)
+    check(*(partial(added_in_place, norm) for norm in norms), *operands(FP32, device)[:2])
+
+
 def test_a_foreign_subclass_meets_only_stock_ops(device):
     class Foreign(torch.Tensor):
         @classmethod
@@ -151,13 +175,14 @@ def test_one_compilation_serves_every_token_count(device):
     assert [*map(our_ops, recorder.backward)] == [{"_rms_norm_backward": 2, "_rotary_backward": 2}]
 
 
-def test_compiled_autograd(device):
+@pytest.mark.parametrize("hooked", [False, True])
+def test_compiled_autograd(device, hooked):
     torch.compiler.reset()
     input, weight, *constants = operands(BF16, device)
     fn, grad = with_tables(ours, *constants), torch.randn_like(input)
     expected = output_and_gradients(fn, (input, weight), grad)[1:]
     leaves = input.requires_grad_(), weight.requires_grad_()
-    out = fn(*leaves)
+    out = checkpoint(fn, *leaves, use_reentrant=False) if hooked else fn(*leaves)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         out.backward(grad)
     assert_equal([leaf.grad for leaf in leaves], expected)

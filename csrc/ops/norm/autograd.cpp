@@ -1,12 +1,42 @@
 // Autocast passes both ops by: they compute in fp32 anyway, and return their input's dtype.
 #include "ops/core/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "ops/core/checks.h"
 #include "ops/norm/norm.h"
 
 namespace ltmatmul::ops {
+namespace {
+
+// Autograd does not notice a change in place to a tensor that hooks saved, as checkpointing's do.
+// Norms that save a float32 copy allow `x += f(norm(x))`, so here that must not pass silently.
+void watch_under_hooks(AutogradContext* ctx, const Tensor& input) {
+  if (!at::SavedTensorDefaultHooks::get_hooks() || input.is_inference() ||
+      input.key_set().has(c10::DispatchKey::Python)) {
+    return;
+  }
+  const Tensor witness = at::empty({0}, at::kCPU);  // shares the counter, and keeps no memory alive
+  torch::autograd::impl::set_version_counter(witness,
+                                             torch::autograd::impl::version_counter(input));
+  ctx->saved_data["witness"] = witness;
+  ctx->saved_data["version"] = input._version();
+}
+
+// A hook that copied the input in time gives back a tensor that has not seen the change.
+void check_unchanged(AutogradContext* ctx, const Tensor& saved) {
+  const auto witness = ctx->saved_data.find("witness");
+  if (witness == ctx->saved_data.end()) return;
+  const int64_t version = ctx->saved_data.at("version").toInt();
+  TORCH_CHECK(witness->second.toTensor()._version() == version || saved._version() <= version,
+              "the input of rms_norm, ", describe(saved),
+              ", is needed for its gradient but has been modified by an inplace operation; write "
+              "x = x + y in place of x += y");
+}
+
+}  // namespace
 
 struct RmsNormFunction : torch::autograd::Function<RmsNormFunction> {
   static constexpr bool is_traceable = true;
@@ -18,11 +48,13 @@ struct RmsNormFunction : torch::autograd::Function<RmsNormFunction> {
     ctx->saved_data["eps"] = eps;
     ctx->saved_data["offset"] = offset;
     ctx->save_for_backward({input, or_undefined(weight)});
+    watch_under_hooks(ctx, input);
     return out;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
+    check_unchanged(ctx, saved[0]);
     const auto run = [&](auto step) -> variable_list {
       auto [grad_input, grad_weight] =
           step(grads[0], saved[0], or_nullopt(saved[1]), ctx->saved_data["eps"].toDouble(),
