@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -36,16 +36,20 @@ def pytest_collection_modifyitems(items):
 
 def summarize_reports(terminalreporter):
     """Tests put their cases and figures in their reports, which come from xdist's workers too."""
-    cases = defaultdict(set)
+    cases, tally = defaultdict(set), Counter()
     for outcome in ("passed", "failed"):
         for report in terminalreporter.stats.get(outcome, []):
             for name, value in getattr(report, "user_properties", []):
                 if name.startswith("property cases"):
                     cases[name].update(value)
+                elif name == "tally":
+                    tally.update(value)
                 elif name == "summary":
                     terminalreporter.write_line(value)
     for name, keys in sorted(cases.items()):
         terminalreporter.write_line(f"{len(keys)} distinct {name} gave right values")
+    for name, count in sorted(tally.items()):
+        terminalreporter.write_line(f"{count} {name}")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import torch_ltmatmul as lt
 from tests.support import zoo
@@ -130,6 +131,38 @@ def test_what_follows_the_head_is_honoured(change, is_fused):
     torch.testing.assert_close((loss, grads[0]), (expected, grads[1]), rtol=1e-4, atol=1e-5)
 
 
+def recomputed(logits):
+    return checkpoint(torch.sin, logits, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_logits_that_would_lose_their_gradient_in_an_autograd_function_are_refused():
+    model = lt.convert(after_head(recomputed), logits=False)
+    ids = zoo.tokens_for(model)["input_ids"]
+    with pytest.raises(RuntimeError, match="convert it with logits=True"):
+        model(ids, ids)
+
+
+def test_a_subclass_gets_real_logits_from_its_base():
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            output.loss = output.loss + recomputed(output.logits).mean()
+            return output
+
+    stock = copy.deepcopy(_stock("llama"))
+    stock.__class__ = Model
+    actual = step(lt.convert(copy.deepcopy(stock), logits=False))
+    assert_same_step(actual, step(stock))
+    assert actual[0].logits is None
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_the_norms_of_common_models_copy_nothing(name):
+    norms = [each for each, kind in running(pair(name)[0]).items() if kind == "norm"]
+    assert {vars(each)[kinds.norm.NORM].copies for each in norms} == {False}
+
+
 def with_hook(model):
     model.lm_head.register_forward_hook(lambda module, args, out: out.sin())
 
@@ -187,6 +220,14 @@ def test_another_thread_gets_real_logits_during_a_training_call():
 
     handle = model.model.norm.register_forward_pre_hook(interleave)
     assert model(ids, labels=ids).logits is None and type(results[0]) is torch.Tensor
+
+
+@each_setting
+def test_a_model_on_the_meta_device_gives_shapes(logits):
+    model, _ = pair(device="meta", logits=logits)
+    ids = torch.zeros(2, 5, dtype=torch.int64, device="meta")
+    output = model(ids, attention_mask=torch.zeros(2, 1, 5, 5, device="meta"), labels=ids)
+    assert output.loss.shape == () and (output.logits is not None) == logits
 
 
 def test_a_failed_call_leaves_the_head_in_place():

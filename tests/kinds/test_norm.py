@@ -3,12 +3,14 @@
 import copy
 import itertools
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
 import torch_ltmatmul as lt
 from tests.support.kinds import counted
@@ -143,6 +145,41 @@ def test_a_later_change_is_not_skipped(change, monkeypatch):
     for each in (stock, norm):
         CHANGES[change](each, monkeypatch.setattr)
     assert torch.equal(norm(x), stock(x)) and not running(norm)
+
+
+def biased(self, x):
+    return self.normed(x) * self.weight if self.bias is None else self.bias + x
+
+
+@pytest.mark.parametrize("register", [nn.Module.__setattr__, nn.Module.register_buffer])
+def test_a_tensor_that_takes_the_place_of_none_is_not_skipped(register):
+    norm, x = spelled(biased)(), torch.randn(4, WIDTH)
+    norm.bias = None
+    assert running(lt.convert(norm))
+    del norm.bias
+    register(norm, "bias", nn.Parameter(torch.ones(WIDTH)))
+    assert torch.equal(norm(x), x + 1) and not running(norm)
+
+
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(Llama(), nn.Tanh())
+
+    def forward(self, x):
+        x = x * 2
+        x += self.branch(x)
+        return x.float().square().sum()
+
+
+@pytest.mark.parametrize("run", [nn.Module.__call__, partial(checkpoint, use_reentrant=False)])
+def test_a_block_may_add_to_the_input_of_its_norm_in_place(run):
+    stock, x = Overwriting().bfloat16(), torch.randn(64, WIDTH).bfloat16().requires_grad_()
+    block = lt.convert(copy.deepcopy(stock))
+    assert running(block)
+    grads = [torch.autograd.grad(run(each, x), [x, *each.parameters()]) for each in (block, stock)]
+    for actual, expected in zip(*grads, strict=True):
+        assert (actual - expected).float().norm() < 0.03 * expected.float().norm()
 
 
 def test_an_input_that_only_broadcasts_runs_the_stock_code():

@@ -26,6 +26,7 @@ REACHED = {
     "gpt2": "cross_entropy linear_cross_entropy",
     "bart": "",
 }
+TRAINABLE = {"reformer": {"axial_pos_shape": [4, 4]}}  # for a batch of 16 tokens
 
 
 def with_loss_from_logits(stock):
@@ -44,20 +45,18 @@ def with_loss_from_logits(stock):
 
 @pytest.mark.parametrize("name", [n for n in zoo.LANGUAGE_MODELS if WHOLE or n in REACHED])
 def test_a_training_step(name, device, record_property):
-    stock, run = zoo.language_model(name).to(device).train(), step
-    model = copy.deepcopy(stock)
+    stock, run = zoo.language_model(name, **TRAINABLE.get(name, {})).to(device).train(), step
+    first, model = copy.deepcopy(stock), copy.deepcopy(stock)  # a step changes some models
     try:
         expected = run(stock)
     except Exception:
         assert name not in REACHED
         run = with_loss_from_logits(stock)
         expected = run(stock)
-    start = copy.deepcopy(model.state_dict())  # some routers move their biases in training
     with counted() as calls:
-        kept = run(lt.convert(model))
+        kept = run(lt.convert(first))
         assert_same_step(kept, expected, 1e-3)
         torch.testing.assert_close(kept[0].logits, expected[0].logits, rtol=1e-3, atol=1e-3)
-        model.load_state_dict(start)
         dropped = run(lt.convert(model, logits=False))
         assert_same_step(dropped, expected, 1e-3)
     if calls["cross_entropy"]:
@@ -66,7 +65,9 @@ def test_a_training_step(name, device, record_property):
         assert set(calls) == set(REACHED[name].split())
         assert ("norm" in running(model).values()) == ("rms_norm" in calls)
         assert ("rotary" in running(model).values()) == ("rotary" in calls)
-    record_property("reached", " ".join(sorted(calls)))
+    if WHOLE:
+        reached = ["as stock does", *(f"with {op}" for op in calls)]
+        record_property("tally", [f"language models train on {device} {each}" for each in reached])
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])

@@ -6,15 +6,16 @@ and `patches` whether it is still that code.
 
 from collections.abc import Collection
 from contextlib import suppress
+from inspect import getattr_static
 from typing import Any, Literal, get_args
 
 from torch import nn
 
 from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
-from ..._libraries import has_foreign_forward
+from ..._libraries import has_foreign_forward, is_transformers_model
 from . import attention, head, loss, norm
-from .patches import WATCH, is_unpatched
+from .patches import WATCH, is_unpatched, writes_in_place
 
 Kind = Literal["norm", "rotary", "loss", "lora", "experts"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -52,7 +53,19 @@ def _take(module: nn.Module, make: Any) -> None:
         replace_class(module, found[0], found[1].stock)
 
 
-def _convert_norm(module: nn.Module, known: dict[Any, Any]) -> None:
+def _exposed(model: nn.Module) -> set[nn.Module]:
+    """The modules whose input the code around them may overwrite.
+
+    A whole transformers model adds up losses and lists, so it counts for its children only.
+    """
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        if module._modules and writes_in_place(getattr_static(type(module), "forward")):
+            found.update(module.children() if is_transformers_model(module) else module.modules())
+    return found
+
+
+def _convert_norm(module: nn.Module, known: dict[Any, Any], copies: bool) -> None:
     """One that is in doubt now keeps any earlier verdict, which is checked on each call."""
     given = _overrides(module).get(norm.make_forward)
     found = norm.recognise(module, given[1].stock if given else type(module), known)
@@ -60,7 +73,7 @@ def _convert_norm(module: nn.Module, known: dict[Any, Any]) -> None:
         made = _overrides(module)[norm.make_forward][0]
         # The class may have been made earlier, for code that has been patched since.
         if is_unpatched(getattr(vars(made)["forward"], WATCH)):
-            vars(module)[norm.NORM] = found
+            vars(module)[norm.NORM] = found._replace(copies=copies)
 
 
 def _convert_loss(model: nn.Module, logits: bool) -> None:
@@ -79,9 +92,10 @@ def _convert_loss(model: nn.Module, logits: bool) -> None:
 def convert_kinds(model: nn.Module, skip: frozenset[Kind], logits: bool) -> None:
     norms: dict[Any, Any] = {}
     methods: dict[type, str | None] = {}
+    exposed = _exposed(model)
     for module in model.modules():
         if "norm" not in skip and _overrides(module).keys() <= {norm.make_forward}:
-            _convert_norm(module, norms)
+            _convert_norm(module, norms, module in exposed)
         if "loss" not in skip:
             _convert_loss(module, logits)
         if "rotary" not in skip and not _overrides(module):
@@ -108,9 +122,10 @@ def _running(module: Any) -> str | None:
     if loss.make_property in given:
         if module.loss_function is not loss.causal_loss:
             return None
-        # A wrapper on the instance, as autocast's in Accelerate, is taken to call what it wraps.
-        is_fused = head.is_bare(module._modules.get(state.get(head.HEAD)))
-        return "head with loss" if is_fused else "loss"
+        if not head.is_bare(module._modules.get(state.get(head.HEAD))):
+            return "loss"
+        forward = vars(given[head.make_forward][0])["forward"]
+        return "head with loss" if head.is_called(module, forward) else "loss"
     for make, (kind, override) in given.items():
         name, method = override.name, vars(kind)[override.name]
         if has_foreign_forward(module) if name == "forward" else name in state:

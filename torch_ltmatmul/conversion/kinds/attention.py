@@ -84,6 +84,9 @@ def _copy(function: FunctionType, scope: dict[str, Any], closure: Any) -> Functi
 
 
 def _replacements(body: FunctionType) -> dict[str, _Replacement]:
+    # Reading the instructions of every method of a model would take a second.
+    if not any(_replacement(body.__globals__.get(name)) for name in body.__code__.co_names):
+        return {}
     found = {name: _replacement(body.__globals__.get(name)) for name in global_names(body)}
     replacements = {name: each for name, each in found.items() if each is not None}
     writes = ("STORE_GLOBAL", "DELETE_GLOBAL")  # which would go to the copy

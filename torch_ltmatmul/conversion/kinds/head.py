@@ -4,6 +4,7 @@ import inspect
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,20 +14,22 @@ from ..._classes import Method
 from ..._libraries import has_foreign_forward, is_only_placed, moves_input
 from ..._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ...nn import Linear
-from .loss import causal_loss, names_in_forward
+from .loss import causal_loss
 from .patches import passing_for
 from .pending import Pending, computed
 
-HEAD = "_lt_head"  # in a model's __dict__: the name of the child that gives the logits
+HEAD = "_lt_head"  # in a model's __dict__: the name of the child that gives the logits, or ""
 
 
-def head_name(model: Any) -> str | None:
-    # An autograd function would take pending logits for a constant, and give them no gradient.
-    if "apply" not in names_in_forward(type(model)):
+def head_name(model: Any) -> str:
+    """Pending logits stay in the `forward` that takes the loss, and out of autograd functions."""
+    body = inspect.unwrap(type(model).forward)
+    names = body.__code__.co_names if isinstance(body, FunctionType) else ()
+    if "loss_function" in names and "apply" not in names:
         with suppress(NotImplementedError, AttributeError):  # models without a head
             head = model.get_output_embeddings()
-            return next((key for key, child in model.named_children() if child is head), None)
-    return None
+            return next((key for key, child in model.named_children() if child is head), "")
+    return ""
 
 
 def is_bare(head: Any) -> bool:
@@ -39,6 +42,15 @@ def is_bare(head: Any) -> bool:
         return False
     parameters = head._parameters
     return "weight" in parameters and "bias" in parameters
+
+
+def is_called(model: nn.Module, forward: Method) -> bool:
+    """Whether `model.forward` is `forward`, or says that it wraps it, as the trainers' do."""
+
+    def is_it(each: object) -> bool:
+        return getattr(each, "__func__", each) is forward
+
+    return is_it(inspect.unwrap(model.forward, stop=is_it))
 
 
 class _Deferring:
@@ -55,16 +67,18 @@ class _Deferring:
         is_own = is_compiling() or self.thread in (None, get_ident())
         if is_own and len(args) == 1 and not kwargs and type(args[0]) is Tensor and is_bare(head):
             is_plain = type(head._parameters["weight"]) in (nn.Parameter, Tensor)
-            if is_plain and not moves_input(head, args[0].device):
+            if is_plain and not args[0].is_meta and not moves_input(head, args[0].device):
                 return Pending(head, args[0], Pending.modes_for(args[0]))
         return head(*args, **kwargs)
 
 
 def _without_logits(output: Any) -> Any:
     if isinstance(output, tuple):
+        has_pending = any(isinstance(each, Pending) for each in output)
         # The losses come first, and have no dimensions.
         for index, each in enumerate(output):
-            if isinstance(each, Pending) or (isinstance(each, Tensor) and each.ndim > 1):
+            is_real = isinstance(each, Tensor) and each.ndim > 1 and each.is_floating_point()
+            if isinstance(each, Pending) or (is_real and not has_pending):
                 after = computed(output[index + 1 :])
                 return (*output[:index], None, *after) if index else computed(output)
     if isinstance(output, dict):
@@ -84,9 +98,9 @@ def make_forward(stock: type[nn.Module], name: str) -> Method:
         run = partial(getattr(stock, name), self, *args, **kwargs)
         is_positional = position is not None and position < len(args)
         labels = args[position] if is_positional else kwargs.get("labels")  # type: ignore[index]
-        if labels is None or not self.training:
+        key = getattr(self, HEAD, None)  # a trainer's wrapper may call this method after `revert`
+        if labels is None or key is None or not self.training:
             return run()
-        key = getattr(self, HEAD)
         head = self._modules.get(key)
         if not is_bare(head) or self.loss_function is not causal_loss:
             return _without_logits(run())

@@ -62,7 +62,7 @@ def _is_stock_loss(function: object) -> bool:
     )
 
 
-def names_in_forward(kind: type) -> Iterator[str]:
+def _names_in_forward(kind: type) -> Iterator[str]:
     """The attributes and globals that the `forward` of `kind` or of a base mentions."""
     for base in kind.__mro__:
         body = inspect.unwrap(vars(base).get("forward", object))
@@ -72,7 +72,7 @@ def names_in_forward(kind: type) -> Iterator[str]:
 
 def has_causal_loss(model: Any) -> bool:
     kind = type(model)
-    if not is_transformers_model(model) or "loss_function" not in names_in_forward(kind):
+    if not is_transformers_model(model) or "loss_function" not in _names_in_forward(kind):
         return False
     _check_library()
     is_property = isinstance(inspect.getattr_static(kind, "loss_function"), property)

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from ..._classes import Method
 from ..._matching.tracing import Doubt, takes_one_argument
 from ...functional import rms_norm
-from .patches import WATCH, is_unpatched, passing_for, watch
+from .patches import WATCH, Watch, is_unpatched, passing_for, watch
 from .probing import DTYPES, Probe, agrees, drawing, is_constant
 
 NORM = "_lt_norm"  # in a module's __dict__
@@ -27,7 +27,9 @@ class Norm(NamedTuple):
     """What a module computes for as long as it has `attributes`.
 
     `weight` names its parameter. `results` maps the dtypes of input and weight to that of the
-    result, and to whether autocast would change it. A `width` of `None` stands for any.
+    result, and to whether autocast would change it. A `width` of `None` stands for any. It
+    `copies` a 16-bit input that the model may overwrite: our op keeps its input for backward,
+    where the stock code keeps a float32 copy.
     """
 
     weight: str | None
@@ -36,6 +38,7 @@ class Norm(NamedTuple):
     offset: float
     attributes: tuple[tuple[str, object], ...]
     results: dict[tuple[torch.dtype, torch.dtype | None], tuple[torch.dtype, bool]]
+    copies: bool = False
 
 
 def _formula(input: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -113,7 +116,13 @@ def _has_settings(state: dict[str, Any], norm: Norm) -> bool:
         value = state.get(name)
         if value is not expected and not (type(value) is type(expected) and value == expected):
             return False
-    return norm.weight is not None or all(each is None for each in state["_parameters"].values())
+        if value is None and state["_buffers"].get(name) is not None:
+            return False
+    # Assigning a parameter or a child to a name that was None takes that name out of __dict__.
+    for name, parameter in state["_parameters"].items():
+        if parameter is not None and name != norm.weight:
+            return False
+    return not state["_modules"]
 
 
 def would_run(module: nn.Module) -> bool:
@@ -129,7 +138,7 @@ def _run(state: dict[str, Any], input: Tensor) -> Tensor | None:
     norm = state.get(NORM)
     if norm is None or not _has_settings(state, norm) or input.is_nested:
         return None
-    key, width, eps, offset, _, results = norm
+    key, width, eps, offset, _, results, copies = norm
     weight = state["_parameters"].get(key)
     if key is not None and (type(weight) not in _PLAIN or weight.shape != (width,)):
         return None
@@ -138,8 +147,10 @@ def _run(state: dict[str, Any], input: Tensor) -> Tensor | None:
     shape = input.shape
     if result is None or not shape or (width is not None and shape[-1] != width):
         return None
-    if heeds_autocast and torch.is_autocast_enabled(input.device.type):
+    if heeds_autocast and not input.is_meta and torch.is_autocast_enabled(input.device.type):
         return None
+    if copies and dtype is not torch.float32 and torch.is_grad_enabled():
+        input = input.clone()
     if result is dtype:
         return rms_norm(input, weight, eps=eps, offset=offset)
     if result is torch.float32:
@@ -150,7 +161,7 @@ def _run(state: dict[str, Any], input: Tensor) -> Tensor | None:
 def make_forward(stock: type[nn.Module], name: str) -> Method:
     """Inductor fuses the stock code with its neighbours, so that is what a compiler gets."""
     recognised = getattr(stock, name)
-    watched = ((partial(getattr, stock), name, recognised), *watch(recognised, stock))
+    watched: Watch = ((partial(getattr, stock), name, recognised), *watch(recognised, stock))
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_plain = not is_compiling() and len(args) == 1 and type(args[0]) is Tensor and not kwargs

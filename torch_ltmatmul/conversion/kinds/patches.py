@@ -2,8 +2,8 @@
 
 import dis
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
-from inspect import getattr_static
+from functools import lru_cache, partial, wraps
+from inspect import getattr_static, unwrap
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -24,6 +24,21 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 def global_names(function: FunctionType) -> list[str]:
     loads = (each for each in instructions(function.__code__) if each.opname == "LOAD_GLOBAL")
     return list(dict.fromkeys(each.argval for each in loads))
+
+
+def writes_in_place(function: object) -> bool:
+    """Whether the body of `function` has `x += y` or the like, `x[i] = y`, or `x.add_(y)`."""
+    body = unwrap(function) if callable(function) else None
+    return isinstance(body, FunctionType) and _writes_in_place(body.__code__)
+
+
+@lru_cache(maxsize=1024)
+def _writes_in_place(code: CodeType) -> bool:
+    return any(name.endswith("_") and not name.endswith("__") for name in code.co_names) or any(
+        each.opname.startswith(("INPLACE_", "STORE_SUBSCR", "STORE_SLICE"))
+        or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for each in instructions(code)
+    )
 
 
 def watch(function: FunctionType, kind: type | None = None) -> Watch:

@@ -1,7 +1,9 @@
 """Logits that have not been computed, and need not be if they only reach the loss."""
 
+import inspect
 import math
 import operator
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,16 @@ def computed(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)([computed(each) for each in value])
     return value.compute() if isinstance(value, Pending) else value
+
+
+def _refuse_autograd_function() -> None:
+    """It has taken the pending logits for a constant, and would give them no gradient."""
+    apply = inspect.unwrap(torch.autograd.Function.apply).__code__
+    if any(frame.f_code is apply for frame, _ in traceback.walk_stack(None)):
+        raise RuntimeError(
+            "this model passes its logits to an autograd function, which needs them computed: "
+            "convert it with logits=True"
+        )
 
 
 class Pending:
@@ -48,8 +60,10 @@ class Pending:
 
     def compute(self) -> Tensor:
         """The model may have changed the modes since it called its head."""
+        grad, autocast = self.modes
+        if grad and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            _refuse_autograd_function()
         if self.logits is None:
-            grad, autocast = self.modes
             device = self.input.device.type
             with torch.set_grad_enabled(grad), torch.autocast(device, enabled=autocast):
                 logits = self.head(self.input)

@@ -9,7 +9,7 @@ import dis
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from inspect import getattr_static
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
@@ -111,6 +111,7 @@ class _Holder:
         return object.__getattribute__(self, "get")(name)
 
 
+@lru_cache(maxsize=1024)
 def _is_contained(code: CodeType) -> bool:
     """A handler of exceptions could swallow a refusal."""
     if getattr(code, "co_exceptiontable", b"") or code.co_freevars:

@@ -108,7 +108,7 @@ def _find_form(
                 dtypes = {result(layout, axis, spare, *pair) for spare in {0, _SPARE * is_partial}}
                 if len(dtypes) == 1 and (dtype := dtypes.pop()) in (pair[0], torch.float32):
                     results[pair] = dtype
-            return Form(layout, axis, is_partial, results)  # type: ignore[arg-type]
+            return Form(layout, axis, is_partial, results)
     return None
 
 
