@@ -4,6 +4,7 @@ import dis
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial, wraps
 from inspect import getattr_static, unwrap
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -32,12 +33,18 @@ def writes_in_place(function: object) -> bool:
     return isinstance(body, FunctionType) and _writes_in_place(body.__code__)
 
 
+def _is_text(instruction: dis.Instruction) -> bool:
+    """A dictionary's key, which no tensor takes."""
+    return instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
+
+
 @lru_cache(maxsize=1024)
 def _writes_in_place(code: CodeType) -> bool:
     return any(name.endswith("_") and not name.endswith("__") for name in code.co_names) or any(
-        each.opname.startswith(("INPLACE_", "STORE_SUBSCR", "STORE_SLICE"))
+        each.opname.startswith(("INPLACE_", "STORE_SLICE"))
+        or (each.opname == "STORE_SUBSCR" and not _is_text(before))
         or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
-        for each in instructions(code)
+        for before, each in pairwise(instructions(code))
     )
 
 
