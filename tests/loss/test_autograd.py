@@ -1,5 +1,6 @@
 """Both losses under higher derivatives, transforms, checkpointing and subclasses."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -91,6 +92,25 @@ def test_checkpointing(device, fn, reentrant):
     ours, stock, leaves = bound(fn, device)
     checkpoint(ours, *leaves, use_reentrant=reentrant).backward()
     assert_close([leaf.grad for leaf in leaves], torch.autograd.grad(stock(*leaves), leaves))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_logits_changed_before_backward_are_refused(device, hooked):
+    input, weight, target, _ = head_operands(6, 3, 5, torch.float32, device)
+    logits = F.linear(input, weight.requires_grad_())
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+    with hooks if hooked else contextlib.nullcontext():
+        loss = lt.cross_entropy(logits[:-1], target[1:])
+    logits.detach().div_(2)
+    with pytest.raises(RuntimeError, match=r"cross_entropy needs its logits.* inplace"):
+        loss.backward()
+
+
+def test_a_long_input_is_scaled_in_place_only_by_the_last_backward(device):
+    input, weight, target, _ = head_operands(17000, 3, 5, torch.bfloat16, device)
+    loss = 3 * lt.linear_cross_entropy(input.requires_grad_(), weight, target)
+    grads = [torch.autograd.grad(loss, input, retain_graph=keep) for keep in (True, True, False)]
+    assert_equal(grads[1:], grads[:1] * 2)
 
 
 class StockOnly(torch.Tensor):

@@ -193,6 +193,51 @@ struct Row {
   }
 };
 
+// The first pass.
+template <typename T, bool kPlain>
+__device__ RowSums<T> sum_row(const Row<T>& row, const Formula<T, kPlain>& formula,
+                              Wide<T> edge_logit, Chunk<T, true>* waiting, int kept) {
+  using W = Wide<T>;
+  using C = Chunk<T, true>;
+  RowSums<T> sums;
+  row.template for_each_chunk<false>(
+      [&](int chunk) { return row.load(chunk, chunk < kept || row.gradient == nullptr); },
+      [&](int chunk, const C& logits) {
+        if (chunk < kept) waiting[chunk] = logits;
+        W scores[kChunk];
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) scores[i] = formula.score(logits[i]).value;
+        sums.template add<kPlain>(scores);
+      });
+  if (row.edge >= 0) sums.template add<kPlain, 1>({formula.score(edge_logit).value});
+  sums.merge_block();
+  return sums;
+}
+
+template <typename T, bool kPlain>
+__device__ Wide<T> loss_of(const Formula<T, kPlain>& formula, const RowSums<T>& sums,
+                           Wide<T> target_logit, Wide<T> classes) {
+  using W = Wide<T>;
+  const W log_sum = log(sums.exponentials);
+  W loss = (sums.largest - formula.score(target_logit).value) + log_sum;
+  if (!kPlain && formula.smoothing != 0) {
+    const W uniform = (sums.largest - sums.scores / classes) + log_sum;
+    loss = (1 - formula.smoothing) * loss + formula.smoothing * uniform;
+  }
+  const W log_sum_exp = sums.largest + log_sum;
+  return formula.z_loss == 0 ? loss : loss + formula.z_loss * log_sum_exp * log_sum_exp;
+}
+
+template <typename T>
+__device__ void write_loss(const CrossEntropy& args, Wide<T> loss, const RowSums<T>& sums) {
+  const int64_t index = blockIdx.x;
+  static_cast<Wide<T>*>(args.losses)[index] = loss;
+  if (auto* const statistics = static_cast<Wide<T>*>(args.statistics)) {
+    statistics[2 * index] = sums.largest;
+    statistics[2 * index + 1] = sums.exponentials;
+  }
+}
+
 // The first `kept` chunks wait in shared memory, where each is read by the thread that wrote it.
 template <typename T, bool kPlain>
 __global__ void __launch_bounds__(kMostThreads, 1)
@@ -204,16 +249,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
   const int64_t index = blockIdx.x;
   const Row<T> row(args, index);
-  W* const losses = static_cast<W*>(args.losses);
-  W* const statistics = static_cast<W*>(args.statistics);
+  const bool has_losses = args.losses != nullptr;
   const int64_t target = args.target[index];
   if (target == args.ignore_index || target < 0 || target >= args.extent.columns) {
     assert((threadIdx.x != 0 || target == args.ignore_index) && "a target is out of bounds");
     if (row.gradient != nullptr) row.clear_gradient();
-    if (threadIdx.x == 0 && losses != nullptr) {
-      losses[index] = 0;
-      if (statistics != nullptr) statistics[2 * index] = statistics[2 * index + 1] = 0;
-    }
+    if (threadIdx.x == 0 && has_losses) write_loss<T>(args, 0, {0, 0});
     return;
   }
 
@@ -223,39 +264,20 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const auto classes = static_cast<W>(args.extent.columns);
 
   RowSums<T> sums;
-  if (losses != nullptr) {
-    row.template for_each_chunk<false>(
-        [&](int chunk) { return row.load(chunk, chunk < kept || row.gradient == nullptr); },
-        [&](int chunk, const C& logits) {
-          if (chunk < kept) waiting[chunk] = logits;
-          W scores[kChunk];
-#pragma unroll
-          for (int i = 0; i < kChunk; ++i) scores[i] = formula.score(logits[i]).value;
-          sums.template add<kPlain>(scores);
-        });
-    if (row.edge >= 0) sums.template add<kPlain, 1>({formula.score(edge_logit).value});
-    sums.merge_block();
+  if (has_losses) {
+    sums = sum_row(row, formula, edge_logit, waiting, kept);
   } else {
+    const W* const statistics = static_cast<const W*>(args.statistics);
     sums = {statistics[2 * index], statistics[2 * index + 1]};
   }
 
-  const W log_sum = log(sums.exponentials);
-  const W log_sum_exp = sums.largest + log_sum;
-  if (threadIdx.x == 0 && losses != nullptr) {
-    W loss = (sums.largest - formula.score(target_logit).value) + log_sum;
-    if (!kPlain && formula.smoothing != 0) {
-      const W uniform = (sums.largest - sums.scores / classes) + log_sum;
-      loss = (1 - formula.smoothing) * loss + formula.smoothing * uniform;
-    }
-    losses[index] = formula.z_loss == 0 ? loss : loss + formula.z_loss * log_sum_exp * log_sum_exp;
-    if (statistics != nullptr) {
-      statistics[2 * index] = sums.largest;
-      statistics[2 * index + 1] = sums.exponentials;
-    }
+  if (threadIdx.x == 0 && has_losses) {
+    write_loss<T>(args, loss_of(formula, sums, target_logit, classes), sums);
   }
   if (row.gradient == nullptr) return;
 
   const W grad = static_cast<const W*>(args.grad)[index * args.grad_stride];
+  const W log_sum_exp = sums.largest + log(sums.exponentials);
   const W of_exponential = grad * (1 + 2 * formula.z_loss * log_sum_exp) / sums.exponentials;
   const W of_class = grad * formula.smoothing / classes;
   const auto gradient = [&](W logit, W share) {

@@ -1,6 +1,8 @@
 #include "ops/core/autograd.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <bit>
@@ -78,6 +80,42 @@ Tensor deferred_gradient(const Tensor& grad_logits, const Tensor& input, const T
   return std::get<1>(gradients).narrow_symint(0, 0, weight.sym_size(0));
 }
 
+// A long input's gradient is scaled where it lies, a slice at a time, if no other backward can
+// follow. A second copy of it would be all that grows with the tokens.
+Tensor scaled_input_gradient(const Tensor& kept, const Tensor& factor, ScalarType dtype) {
+  constexpr int64_t kTokensOfSlice = 8192;
+  if (may_be_traced(kept) || kept.scalar_type() != dtype || !kept.is_contiguous() ||
+      rows_of(kept) <= kTokensOfSlice || torch::autograd::get_current_graph_task_keep_graph()) {
+    return call::scale_cast(kept, factor, dtype);
+  }
+  for (const Tensor& slice : as_rows(kept).split(kTokensOfSlice)) {
+    slice.copy_(call::scale_cast(slice, factor, dtype));
+  }
+  return kept;
+}
+
+// Stock losses do not keep the logits, so callers may change them in place. Autograd notices that,
+// but not under saved-tensor hooks. An empty tensor that shares their version counter always does.
+void watch_logits(AutogradContext* ctx, const Tensor& logits) {
+  if (may_be_traced(logits) || !logits.requires_grad() || logits.is_inference()) return;
+  const Tensor witness = at::empty({0});
+  torch::autograd::impl::set_version_counter(witness,
+                                             torch::autograd::impl::version_counter(logits));
+  ctx->saved_data["witness"] = witness;
+  ctx->saved_data["version"] = std::vector<int64_t>{logits._version()};
+}
+
+void check_logits_unchanged(AutogradContext* ctx, const Tensor& grad) {
+  const auto witness = ctx->saved_data.find("witness");
+  if (witness == ctx->saved_data.end() || may_be_traced(grad)) return;
+  const int64_t now = witness->second.toTensor()._version();
+  const int64_t then = ctx->saved_data["version"].toIntVector()[0];
+  TORCH_CHECK(now == then,
+              "the backward of cross_entropy needs its logits, but they have been modified by an "
+              "inplace operation: they are at version ",
+              now, ", and were at ", then, ". Change a copy, or change them after backward");
+}
+
 struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
   static constexpr bool is_traceable = true;
 
@@ -86,11 +124,13 @@ struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     auto [losses, statistics] = call::cross_entropy_forward(logits, target, criterion);
     Notes{criterion}.write(ctx);
+    watch_logits(ctx, logits);
     ctx->save_for_backward({logits, target, std::move(statistics)});
     return std::move(losses);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    check_logits_unchanged(ctx, grads[0]);
     const Criterion criterion = Notes::read(ctx).criterion;
     const variable_list saved = ctx->get_saved_variables();
     if (needs_composition(grads)) {
@@ -106,7 +146,17 @@ struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
 // weighted in any way, so their backward makes the logits again.
 struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
   static constexpr bool is_traceable = true;
-  enum Saved : uint8_t { kInput, kWeight, kBias, kTarget, kShare, kTokens, kGradients };
+  enum Saved : uint8_t {
+    kInput,
+    kWeight,
+    kBias,
+    kTarget,
+    kShare,
+    kTokens,
+    kGradInput,
+    kGradWeight,
+    kGradBias
+  };
 
   static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& trained_weight,
                         const Tensor& target, const MaybeTensor& trained_bias, const Head& head,
@@ -142,8 +192,7 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
                   saved[kBias].defined() ? saved[kBias].to(dtype) : Tensor()};
     };
 
-    std::array<Tensor, 3> results;
-    auto& [grad_input, grad_weight, grad_bias] = results;
+    auto [grad_input, grad_weight, grad_bias] = LayerGradients();
     if (needs_composition(grads)) {
       const Tensor grad = saved[kShare].defined() ? grads[0] * saved[kShare] : grads[0];
       std::tie(grad_input, grad_weight, grad_bias) =
@@ -156,13 +205,16 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       const Tensor factor =
           dtype == at::kHalf ? grads[0] * saved[kShare] / headroom(notes.criterion) : grads[0];
-      for (size_t i = 0; i < results.size(); ++i) {
-        if (!wanted[i]) continue;
-        const Tensor& kept = saved[kGradients + i];
-        results[i] = i == kWeight && notes.defers
-                         ? deferred_gradient(kept, saved[kInput], saved[kTokens], factor, saved[i])
-                         : call::scale_cast(kept, factor, saved[i].scalar_type());
+      const Tensor& of_weight = saved[kGradWeight];
+      if (wanted[0]) grad_input = scaled_input_gradient(saved[kGradInput], factor, dtype);
+      if (wanted[1] && notes.defers) {
+        grad_weight =
+            deferred_gradient(of_weight, saved[kInput], saved[kTokens], factor, saved[kWeight]);
+      } else if (wanted[1]) {
+        grad_weight = call::scale_cast(of_weight, factor, saved[kWeight].scalar_type());
       }
+      if (wanted[2])
+        grad_bias = call::scale_cast(saved[kGradBias], factor, saved[kBias].scalar_type());
     }
     return {grad_input, grad_weight, {}, grad_bias, {}, {}};  // autograd casts them where it must
   }

@@ -28,8 +28,8 @@ struct HeadRequest {
   const Head& head;
   const Tensor& target;
   const Tensor& grad;
-  Wanted wanted;
-  bool defers;
+  Wanted wanted{};
+  bool defers = false;
   std::optional<int64_t> dropped;  // tokens with this target are left out, which needs their count
 };
 
