@@ -26,7 +26,11 @@ REACHED = {
     "gpt2": "cross_entropy linear_cross_entropy",
     "bart": "",
 }
-TRAINABLE = {"reformer": {"axial_pos_shape": [4, 4]}}  # for a batch of 16 tokens
+# Reformer trains only on as many tokens as it has positions, and seeds its dropouts itself.
+DROPOUTS = ("hidden", "local_attention_probs", "lsh_attention_probs")
+TRAINABLE = {
+    "reformer": {"axial_pos_shape": [4, 4]} | {f"{each}_dropout_prob": 0.0 for each in DROPOUTS}
+}
 
 
 def with_loss_from_logits(stock):
