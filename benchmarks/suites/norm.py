@@ -127,9 +127,9 @@ def run(timer: Timer, report: Report) -> None:
         "F.rms_norm": lambda x, w: F.rms_norm(x, w.shape, w, EPS),
         "ours": partial(lt.rms_norm, eps=EPS),
     }
-    for size in COMPILED_NORMS:
-        operands = partial(_norm_operands, timer, *size)
-        _against_peers(timer, peers, f"norm {_label(size)}", operands, norms, trained=2)
+    for rows, width in COMPILED_NORMS:
+        operands = partial(_norm_operands, timer, rows, width)
+        _against_peers(timer, peers, f"norm {rows}x{width}", operands, norms, trained=2)
     rotaries: dict[str, Layer] = {
         "stock": lambda x, cos, sin: stock_rotary(x, cos, sin, False),
         "ours": lt.rotary,
