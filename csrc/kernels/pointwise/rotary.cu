@@ -81,12 +81,12 @@ __global__ void __launch_bounds__(kBlock, 5)
   const auto rows = static_cast<int>(groups.rows_at(index));
   T* const source = index.in<T>(args.input) + column;
   T* const target = index.in<T>(args.out) + column;
-  Chunk<T, true> x[kGroup<T>][2];
+  Chunk<T, true> x[kGroup<T>][2];  // load_once is up to 5% slower here on an H100
 #pragma unroll
   for (int r = 0; r < kGroup<T>; ++r) {
     if (r >= rows) continue;
-    x[r][0].load_once({source, groups.input_step}, r, {0});
-    x[r][1].load_once({source, groups.input_step}, r, {apart});
+    x[r][0] = chunk_at(source + r * groups.input_step);
+    x[r][1] = chunk_at(source + r * groups.input_step + apart);
   }
 
   float cos[2][kChunk] = {};
