@@ -30,6 +30,7 @@ def _measure(
     race(timer, table, model, workers, (COMPILED, LAYERWISE))
     best = min((COMPILED, LAYERWISE), key=lambda way: table.cell(label(model, way), "ms") or 1e9)
 
+    workers[LAYERWISE if best == COMPILED else COMPILED].close()  # the races need its memory
     rounds = [(best, goals) for goals in RACES]
     rounds += [(LIGER, {OURS: OVER_LIGER})] if LIGER in workers else []
     for peer, goals in rounds:
