@@ -72,7 +72,7 @@ def _layer(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
     if has_foreign_forward(layer):
         return "skipped", None, obstacle or _REPLACED
     if isinstance(layer, QuantizedLinear):
-        return "converted", fp8, "its weight is frozen in FP8"
+        return "converted", fp8, "its weight is stored in FP8"
     if foreign := _foreign_weight(layer):
         return "skipped", None, obstacle or f"its {foreign}"
     if ORIGIN in state:
