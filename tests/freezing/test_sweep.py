@@ -5,6 +5,7 @@ With `LTMATMUL_SWEEP=1` that is every causal language model and timm family, and
 
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from tests.support.frozen import (
 pytestmark = pytest.mark.filterwarnings("ignore")  # of other libraries, about such tiny models
 
 WHOLE = os.environ.get("LTMATMUL_SWEEP") == "1"
-LANGUAGE = "bloom deepseek_v3 falcon gemma3 gpt2 gpt_neox jamba mamba mamba2 mixtral phi3 rwkv"
+LANGUAGE = "bloom deepseek_v3 falcon gemma3 gpt2 gpt_neox jamba llama4_text"
+LANGUAGE += " mamba mamba2 mixtral phi3 rwkv"
 VISION = ("eva02", "beit", "swinv2", "vit_tiny")
 
 
@@ -77,11 +79,18 @@ def test_a_language_model_comes_back_from_its_folder(name, tmp_path):
         torch.manual_seed(0)
         return model.eval()(**inputs).logits
 
-    with torch.device("meta"):
+    with pytest.importorskip("accelerate").init_empty_weights():
         empty = kind(copy.deepcopy(model.config))
     model.save_pretrained(tmp_path / "wide")
-    lt.quantize_weights(model, "weight_only").save_pretrained(tmp_path / "frozen")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lt.quantize_weights(model, "weight_only").save_pretrained(tmp_path / "frozen")
     for folder in ("frozen", "wide"):
         assert_same_model(lt.from_pretrained(kind, tmp_path / folder, scaling="weight_only"), model)
     assert_same_model(lt.load_fp8_checkpoint(empty, tmp_path / "frozen"), model)
-    assert relative_error(logits(kind.from_pretrained(tmp_path / "frozen")), logits(model)) < 2e-3
+    is_ours_alone = any("only torch_ltmatmul" in str(each.message) for each in caught)
+    assert is_ours_alone == name.startswith("llama4")
+    if not is_ours_alone:
+        assert (
+            relative_error(logits(kind.from_pretrained(tmp_path / "frozen")), logits(model)) < 2e-3
+        )

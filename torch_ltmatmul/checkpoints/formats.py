@@ -246,8 +246,10 @@ def written_config(
             fields = zip(Scheme._fields, scheme, stated, strict=True)
             exceptions[name] = {field: value for field, value, said in fields if value != said}
     by_size = sorted(members, key=lambda scheme: -len(members[scheme]))
+    # transformers 5.17 needs a group, even where every Linear is ignored.
+    by_size = by_size or [Scheme("row", "weight_only", False)]
     groups = [_written_group(s, members[s] if i else ["Linear"]) for i, s in enumerate(by_size)]
-    formats = {group["format"] for group in groups} or {"dense"}
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",

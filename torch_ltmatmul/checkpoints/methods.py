@@ -5,6 +5,7 @@ the weights alive after `del model`.
 """
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import wraps
@@ -37,6 +38,19 @@ def strip_config(model: Any, undo: ExitStack) -> None:
                 undo.callback(vars(config).__setitem__, key, vars(config).pop(key))
 
 
+def _warn_if_stock_cannot_load(model: Any) -> None:
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    for kind in sorted({type(module).__name__ for module in model.modules()}):
+        patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind)
+        if patch and "compressed-tensors" in patch["quantization_methods"]:
+            warnings.warn(
+                f"in an FP8 folder, transformers expects the weights of {kind} under other names, "
+                "so only torch_ltmatmul.from_pretrained can load this one",
+                stacklevel=3,
+            )
+
+
 def _make_save_pretrained(stock: type[nn.Module], name: str) -> Method:
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         save, frozen = getattr(stock, name), frozen_layers(self)
@@ -45,6 +59,7 @@ def _make_save_pretrained(stock: type[nn.Module], name: str) -> Method:
         call = inspect.signature(save).bind(self, *args, **kwargs)
         options = call.arguments
         if not getattr(self, "_hf_peft_config_loaded", False):  # which saves the adapter alone
+            _warn_if_stock_cannot_load(self)
             if any(map(was_conv1d, frozen.values())):
                 state = options.get("state_dict") or self.state_dict()
                 options["state_dict"] = with_real_conv1d(self, state)
