@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+from linecache import getline
 
 import pytest
 import torch
@@ -26,7 +27,9 @@ def interrupt(call, model, line):
         if not frame.f_globals.get("__name__", "").startswith("torch_ltmatmul"):
             return None
         started.append(frame.f_code.co_name == "all_or_nothing" or started[-1])
-        if started[-1] and event == "line" and next(lines) == line:
+        # A tracer can raise just before a builtin's __exit__, where Python takes no signal.
+        is_gap = "with without_subclasses" in getline(frame.f_code.co_filename, frame.f_lineno)
+        if started[-1] and event == "line" and not is_gap and next(lines) == line:
             raise KeyboardInterrupt
         return trace
 
@@ -58,6 +61,7 @@ def test_an_interrupt_at_any_line(name, tmp_path, monkeypatch):
         assert state(model) in ends, line
         seen.append(ends.index(state(model)))
     assert seen.count(0) > 50
+    assert torch._C._is_torch_function_enabled()  # or no guard would work from here on
 
 
 @pytest.mark.parametrize("name", ["input_scale", "weight_scale", "scaling"])
