@@ -121,8 +121,17 @@ def test_blocks(fp8, train):
         return lt.gated_mlp(x, gate, up, down, up_bias=b, fp8=fp8, recompute=True)
 
     seen = compared(fn, make(M, K), make(N, K), make(N, K), make(K, N), make(N), train=train)
-    steps = {"_cast_fp8", "_gemm_fp8"} if fp8 else {"_gated_forward", "_gated_backward"}
+    steps = {"_cast_fp8", "_gemm_fp8"} if fp8 else {"_activate", "_gated_backward"}
     assert seen >= (steps if train else {"lt_mlp", "lt_gated_mlp", "lt_packed_gated_mlp"})
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_gated_step(packed):
+    """A block takes this op apart under a user's mode, so it is called by name."""
+    up = None if packed else make(N, K)
+    with Compared() as mode:
+        ops._gated_forward(make(M, K), make(N, K), make(N), up, None, "silu", True, True)
+    assert mode.seen == {"_gated_forward"}
 
 
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", "weight_only"])
