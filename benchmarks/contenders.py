@@ -21,6 +21,8 @@ from .report import Cells
 STOCK, STOCK_TANH = "stock", "stock with gelu_pytorch_tanh"
 OURS, REWRITTEN = "converted", "compile_options"
 FP8, FP8_ROW, FP8_BLOCK = "FP8 tensor", "FP8 row", "FP8 block"
+FROZEN_ROW, FROZEN_BLOCK = "frozen row, logits=False", "frozen block, logits=False"
+NO_LOGITS_LAYERWISE = "converted, logits=False, layer-wise compile"
 TORCHAO = TORCHAO_SAME, TORCHAO_ALL = "torchao on our layers", "torchao on all but the head"
 COMPILED, LAYERWISE, LIGER = "compile", "layer-wise compile", "Liger-Kernel"
 NO_LOGITS, OURS_COMPILED = "converted, logits=False", "converted and compiled"
@@ -55,6 +57,16 @@ def _compile_layers(module: Any) -> None:
     module.loss_function = torch.compile(module.loss_function, dynamic=False)
 
 
+def _without_logits_compiled(module: Any) -> None:
+    lt.convert(module, logits=False)
+    for layer in module.model.layers:
+        layer.compile(dynamic=False)
+
+
+def _frozen(module: nn.Module, scaling: BlockScaling) -> None:
+    lt.convert(lt.quantize_weights(module, scaling), logits=False)
+
+
 def _patch_with_liger(module: Any) -> None:
     """This changes globals of transformers, so it is for a process of its own."""
     patches = import_module("liger_kernel.transformers")
@@ -80,6 +92,9 @@ RECIPES = {
     FP8: Recipe(partial(_convert, fp8="tensor")),
     FP8_ROW: Recipe(partial(_convert, fp8="row")),
     FP8_BLOCK: Recipe(partial(_convert, fp8="block")),
+    FROZEN_ROW: Recipe(partial(_frozen, scaling="row")),
+    FROZEN_BLOCK: Recipe(partial(_frozen, scaling="block")),
+    NO_LOGITS_LAYERWISE: Recipe(_without_logits_compiled),
     TORCHAO_SAME: Recipe(_torchao_on_our_layers),
     TORCHAO_ALL: Recipe(_torchao_on_all_but_the_head),
 }

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+import torch_ltmatmul as lt
 
 from .environment import installed_version
 from .report import Report
@@ -51,6 +54,40 @@ class LanguageModel:
     def loss(self, forward: Callable[..., Any], input: Tensor, labels: Tensor) -> Tensor:
         loss: Tensor = forward(input_ids=input, labels=labels).loss
         return loss
+
+
+@dataclass(frozen=True)
+class AdaptedModel(LanguageModel):
+    """With PEFT's float32 LoRA matrices on every linear layer but the head, under autocast."""
+
+    rank: int = 16
+
+    def build(self, **changes: Any) -> nn.Module:
+        return self.adapt(super().build(**changes))
+
+    def adapt(self, module: nn.Module) -> nn.Module:
+        peft = import_module("peft")
+        # PEFT would start one matrix at zero, and a GPU multiplies zeros faster than real data.
+        config = peft.LoraConfig(r=self.rank, target_modules="all-linear", init_lora_weights=False)
+        adapted: nn.Module = peft.get_peft_model(module, config).get_base_model()
+        return adapted
+
+    def loss(self, forward: Callable[..., Any], input: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, torch.bfloat16):
+            return super().loss(forward, input, labels)
+
+
+@dataclass(frozen=True)
+class FromCheckpoint(AdaptedModel):
+    """Its base is written as an FP8 checkpoint with row scales, and loaded by transformers."""
+
+    def adapt(self, module: Any) -> nn.Module:
+        hf = import_module(self.package)
+        with TemporaryDirectory() as folder:
+            lt.save_fp8_checkpoint(lt.quantize_weights(module, "row"), folder)
+            with torch.device("cpu"):
+                loaded = hf.AutoModelForCausalLM.from_pretrained(folder, device_map=module.device)
+        return super().adapt(loaded.train())
 
 
 @dataclass(frozen=True)
@@ -103,6 +140,12 @@ _QWEN3 |= {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128}
 LANGUAGE_MODELS = {
     "qwen3": LanguageModel("Qwen3-0.6B", "qwen3", _QWEN3 | _HEADS, (4, 2048)),
     "llama3": LanguageModel("Llama-3.2-1B", "llama", _LLAMA_1B | _HEADS, (4, 2048)),
+}
+
+_LLAMA_8B = _LLAMA | {"vocab_size": 128256, "num_hidden_layers": 8}
+ADAPTED_MODELS = {
+    rank: AdaptedModel(f"8-layer Llama 8B, rank {rank}", "llama", _LLAMA_8B, (2, 2048), rank=rank)
+    for rank in (16, 64)
 }
 
 

@@ -23,6 +23,7 @@ from . import (
     language,
     language_quality,
     linear,
+    lora_model,
     loss,
     memory,
     mlp,
@@ -64,6 +65,7 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "generation": generation.run,
     "compiled": compiled.run,
     "language": language.run,
+    "lora_model": lora_model.run,
     "models": models.run,
     "fp8_kernels": fp8_kernels.run,
 }
@@ -74,5 +76,6 @@ def scoped(scope: Scope) -> dict[str, Callable[[Timer, Report], None]]:
     return SUITES | {
         "compiled": partial(compiled.run, scope=scope),
         "language": partial(language.run, kernels=scope.kernels),
+        "lora_model": partial(lora_model.run, kernels=scope.kernels),
         "models": partial(models.run, scope=scope),
     }

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import __main__ as cli
 from benchmarks import chart, contenders, demo, races, torchao_peer
-from benchmarks.models import LANGUAGE_MODELS, MODELS
+from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
@@ -19,6 +19,7 @@ from benchmarks.suites import (
     kernels,
     language,
     language_quality,
+    lora_model,
     models,
     packed,
 )
@@ -57,6 +58,7 @@ def small(monkeypatch):
         generation: {"PROMPT": 4, "NEW_TOKENS": 2},
         language: {"installed_version": lambda name: "1"},
         language_quality: {"STEPS": 4},
+        lora_model: {"installed_version": lambda name: "1"},
         races: {"cuda": stand_in_for_cuda(monkeypatch), "Worker": LocalWorker},
         demo: {"WIDTH": 64, "DEPTH": 1, "CONTEXT": 8, "BATCH": 2, "EVALUATION_BATCHES": 2},
         fp8_error: {"TRAINING_STEPS": 6},
@@ -79,9 +81,10 @@ def small(monkeypatch):
     for name, (config, size) in TINY.items():
         tiny = replace(MODELS[name], config={**MODELS[name].config, **config}, size=size)
         monkeypatch.setitem(MODELS, name, tiny)
-    for name, model in LANGUAGE_MODELS.items():
-        tiny = replace(model, config={**model.config, **TINY["llama"][0]}, size=(2, 16))
-        monkeypatch.setitem(LANGUAGE_MODELS, name, tiny)
+    for table in (LANGUAGE_MODELS, ADAPTED_MODELS):
+        for name, model in table.items():
+            tiny = replace(model, config={**model.config, **TINY["llama"][0]}, size=(2, 16))
+            monkeypatch.setitem(table, name, tiny)
     monkeypatch.setitem(contenders.RECIPES, contenders.LIGER, contenders.Recipe())
 
 
@@ -90,6 +93,9 @@ def test_a_suite_measures_all_its_targets(name):
     if name in ("models", "compiled", "language", "language_quality", "generation"):
         pytest.importorskip("transformers")
         pytest.importorskip("timm")
+    if name == "lora_model":
+        pytest.importorskip("peft")
+        pytest.importorskip("compressed_tensors")
     report = Report(name)
     SUITES[name](TinyTimer(quick=False), report)
     assert not report.failures()

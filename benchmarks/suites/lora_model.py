@@ -1,0 +1,122 @@
+"""A LoRA training step of a language model: converted and eager, against PEFT and its speed-ups."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from ..contenders import (
+    COMPILED,
+    FROZEN_BLOCK,
+    FROZEN_ROW,
+    LAYERWISE,
+    LIGER,
+    NO_LOGITS,
+    NO_LOGITS_LAYERWISE,
+    STOCK,
+)
+from ..environment import installed_version
+from ..model_tables import ModelTables, label
+from ..models import ADAPTED_MODELS, FromCheckpoint, Model
+from ..races import race, started
+from ..report import Report, Table
+from ..timer import Timer
+from ..worker import Worker
+
+OVER_COMPILE = {16: 1.08, 64: 1.0}  # by rank
+OVER_LIGER = 1.5
+FROZEN = FROZEN_ROW, FROZEN_BLOCK
+PROFILED = LAYERWISE, NO_LOGITS, *FROZEN
+
+Workers = Mapping[str, Worker]
+
+
+def _race(timer: Timer, report: Report, model: Model, workers: Workers, *names: str) -> Table:
+    table = report.table(f"{model.title} against {names[0]}, wall time", live=True)
+    race(timer, table, model, workers, [name for name in names if name in workers])
+    return table
+
+
+def _examine(tables: ModelTables, model: Model, workers: Workers) -> None:
+    for variant, worker in workers.items():
+        if worker.alive:
+            tables.add_step(model, variant, partial(worker.call, "examine"))
+
+
+def _against_compile(timer: Timer, tables: ModelTables, rank: int, workers: Workers) -> None:
+    model, report = ADAPTED_MODELS[rank], tables.report
+    peers = [peer for peer in (LAYERWISE, COMPILED) if peer in workers]
+    table = _race(timer, report, model, workers, *peers, NO_LOGITS, NO_LOGITS_LAYERWISE)
+    for variant, goal in (NO_LOGITS, OVER_COMPILE[rank]), (NO_LOGITS_LAYERWISE, 1.0):
+        if variant in workers:
+            ratios = [table.cell(label(model, variant), f"vs {peer}") for peer in peers]
+            report.at_least(goal, f"{label(model, variant)} vs the faster compile", ratios)
+    own, *others = (tables.steps.cell(label(model, v), "peak GiB") for v in (NO_LOGITS, *peers))
+    what = f"{label(model, NO_LOGITS)}: peak memory, over compile's"
+    report.at_most(1.0, what, [own and other and own / other for other in others])
+
+
+def _against_eager(timer: Timer, report: Report, model: Model, workers: Workers) -> None:
+    table = _race(timer, report, model, workers, STOCK, LIGER, NO_LOGITS)
+    if LIGER in workers:
+        case = label(model, NO_LOGITS)
+        report.at_least(OVER_LIGER, f"{case} vs {LIGER}", [table.cell(case, f"vs {LIGER}")])
+
+
+def _frozen(timer: Timer, report: Report, model: Model, workers: Workers) -> None:
+    table = _race(timer, report, model, workers, NO_LOGITS, *FROZEN)
+    bf16 = table.cell(label(model, NO_LOGITS), "ms")
+    for case in (label(model, variant) for variant in FROZEN):
+        own = table.cell(case, "ms")
+        report.at_least(1.0, f"{case} vs ours on bf16", [bf16 and own and bf16 / own])
+
+
+def _checkpoint(timer: Timer, tables: ModelTables, model: Model, workers: Workers) -> None:
+    """A row of the step table tells if transformers' gradients are right: compare the norms."""
+    if installed_version("compressed-tensors") is None:
+        tables.report.skip("transformers on the FP8 weights", "compressed-tensors is not installed")
+        return
+    loaded = FromCheckpoint(**vars(model) | {"title": f"{model.title}, FP8 checkpoint"})
+    with started(timer, tables, {"": loaded}, {"": {STOCK: False}}) as new:
+        _examine(tables, loaded, new[""])
+        _race(timer, tables.report, loaded, {**workers, **new[""]}, STOCK, FROZEN_ROW)
+
+
+def _close(workers: Workers, *names: str) -> None:
+    for name in set(names) & set(workers):
+        workers[name].close()
+
+
+def run(timer: Timer, report: Report, kernels: bool = False) -> None:
+    if timer.quick or not all(map(installed_version, ("transformers", "peft"))):
+        report.skip("LoRA models", "they need transformers, PEFT, and a run that is not quick")
+        return
+    names = [STOCK, LAYERWISE, COMPILED, NO_LOGITS, NO_LOGITS_LAYERWISE, *FROZEN]
+    if installed_version("liger-kernel") is None:
+        report.skip(LIGER, "it is not installed")
+    else:
+        names.append(LIGER)
+    variants = {
+        "16": {name: name == COMPILED for name in names},
+        "64": {LAYERWISE: False, NO_LOGITS: False},
+    }
+    models = {str(rank): model for rank, model in ADAPTED_MODELS.items()}
+    tables = ModelTables(report)
+    report.tables.remove(tables.wall)  # each race has a table of its own
+    with started(timer, tables, models, variants) as workers:
+        model, all_of_16 = models["16"], workers["16"]
+        # Each worker holds 6 GiB of weights, so one is closed once it has run its last race.
+        _examine(tables, models["64"], workers["64"])
+        _against_compile(timer, tables, 64, workers["64"])
+        _close(workers["64"], LAYERWISE)
+        _examine(tables, model, all_of_16)
+        _frozen(timer, report, model, all_of_16)
+        _against_compile(timer, tables, 16, all_of_16)
+        _close(all_of_16, COMPILED, NO_LOGITS_LAYERWISE)
+        _against_eager(timer, report, model, all_of_16)
+        _close(all_of_16, STOCK, LIGER)
+        _checkpoint(timer, tables, model, all_of_16)
+        for rank, group in workers.items():  # last, since launches stay slower after a profile
+            for variant in PROFILED:
+                if variant in group and group[variant].alive:
+                    profile = partial(group[variant].call, "kernels")
+                    tables.add_kernels(models[rank], variant, profile, kernels)
+                    group[variant].close()
