@@ -1,4 +1,4 @@
-"""LoRA on a converted model: a block steps aside for its adapter, and fuses again once merged."""
+"""PEFT's LoRA on a converted model: the block stays one op, with its adapter and once merged."""
 
 import sys
 
@@ -16,8 +16,7 @@ except ImportError:
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 base = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)).to(device)
-lt.convert(base)
-model = get_peft_model(base, LoraConfig(r=8, target_modules=["0"]))
+model = lt.convert(get_peft_model(base, LoraConfig(r=8, target_modules=["0"])))
 print(lt.report(base), end="\n\n")
 
 x = torch.randn(32, 64, device=device)

@@ -87,11 +87,22 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def is_lora_linear(kind: type) -> bool:
+    """PEFT's LoRA layer around an `nn.Linear` or a `Conv1D`. `convert` keeps these names."""
+    return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
+
+
 def adapter_modules(parent: nn.Module) -> Iterator[nn.Module]:
     """The modules that hold the matrices of PEFT's adapters, if `parent` is such a wrapper."""
     for name, child in parent.named_children():
         if name in getattr(parent, "adapter_layer_names", ()):
             yield from child.modules()
+
+
+def active_matrices(layer: Any) -> list[nn.Module]:
+    """The modules that hold the matrices of the active adapters of a LoRA layer."""
+    tables = layer.lora_A, layer.lora_B
+    return [table[name] for table in tables for name in layer.active_adapters if name in table]
 
 
 def is_copying_to_train() -> bool:

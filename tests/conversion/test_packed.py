@@ -253,7 +253,7 @@ def test_an_adapter_on_the_packed_layer_is_added_before_the_gate():
     config = peft.LoraConfig(target_modules=["fc1"], init_lora_weights=False)
     stock = peft.inject_adapter_in_model(config, glu_mlp())
     model = converted_copy(stock)
-    assert records(model)[""].status == "unfused"
+    assert records(model)[""].reason.startswith("packed_gated_mlp(fc1 + LoRA, fc2)")
     assert_same_function(model, stock)
 
 

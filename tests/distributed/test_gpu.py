@@ -12,6 +12,7 @@ from tests.distributed import test_autograd as autograd
 from tests.distributed import test_converted as converted
 from tests.distributed import test_data as data
 from tests.distributed import test_fp8 as fp8
+from tests.distributed import test_lora as lora
 from tests.distributed import test_ops as ops
 from tests.distributed import test_styles as styles
 from tests.support.ranks import SECONDS, Ranks
@@ -58,6 +59,12 @@ def test_two_gloo_ranks(modules):
 
 def test_one_nccl_rank():
     run_all(1, "nccl", chosen(styles, data, converted))
+
+
+@pytest.mark.parametrize("size, backend", [(2, "gloo"), (1, "nccl")])
+def test_lora(size, backend):
+    pytest.importorskip("peft")
+    run_all(size, backend, lora.cases)
 
 
 def test_one_nccl_rank_compiled():

@@ -75,7 +75,7 @@ def test_demo_names_bad_input(run, monkeypatch, tmp_path, capsys, arguments, mes
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_fine_tuned_fp8_model_loads_in_stock_transformers(run, tmp_path):
+def test_a_fine_tuned_model_loads_in_stock_transformers(run, tmp_path):
     """On a tiny model with a word for a token. The script fails if the perplexities differ."""
     for name in ("transformers", "peft", "compressed_tensors"):
         pytest.importorskip(name)
@@ -86,6 +86,7 @@ def test_a_fine_tuned_fp8_model_loads_in_stock_transformers(run, tmp_path):
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     tiny_llama().save_pretrained(tmp_path)
-    out = run("finetune_fp8.py", "--model", tmp_path, "--steps", 5)
-    before, saved = re.search(r"perplexity (\S+) before LoRA, (\S+) as saved", out).groups()
-    assert float(saved) < 0.9 * float(before)
+    out = run("finetune.py", "--model", tmp_path, "--steps", 5, "--dtype", "bfloat16")
+    figures = re.findall(r"perplexity (\S+) before LoRA, (\S+) as saved", out)
+    assert [float(saved) < 0.9 * float(before) for before, saved in figures] == [True, True]
+    assert out.count("1 x gated_mlp, 7 x lora") == 2

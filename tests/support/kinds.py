@@ -1,4 +1,4 @@
-"""What the tests of norms, rotary embeddings and losses in converted models share."""
+"""What the tests of norms, rotary embeddings, losses and LoRA in converted models share."""
 
 import contextlib
 from collections import Counter
@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from tests.support import zoo
+from torch_ltmatmul.conversion import adapters
 from torch_ltmatmul.conversion.kinds import loss, norm, rotation
 
 _CALLERS = {
@@ -14,6 +15,8 @@ _CALLERS = {
     "rotary": rotation,
     "cross_entropy": loss,
     "linear_cross_entropy": loss,
+    "lora_linear": adapters,
+    "lora_block": adapters,
 }
 
 

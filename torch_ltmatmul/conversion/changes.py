@@ -11,7 +11,15 @@ from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from .._matching.tracing import Doubt
 from ..functional import BLOCK_SCALINGS, BlockScaling
-from .kinds import STATE, Kind, checked_kinds, convert_kinds, drops_logits, revert_kinds
+from .kinds import (
+    STATE,
+    Kind,
+    checked_kinds,
+    convert_adapters,
+    convert_kinds,
+    drops_logits,
+    revert_kinds,
+)
 from .layers import (
     NOTE,
     ORIGIN,
@@ -89,10 +97,11 @@ def convert(
 ) -> Model:
     """Makes `model` run our ops, in place, and returns it.
 
-    It reaches linear layers, MLP blocks, RMS norms, rotary embeddings and a language model's loss.
-    Modules and parameters stay the same objects, with their hooks, ties and `state_dict` keys.
-    What is in doubt is left alone: `report` says why. If anything fails, nothing has changed.
-    A later call decides anew for the layers that it takes. One that changes nothing warns.
+    It reaches linear layers, MLP blocks, PEFT's LoRA layers, RMS norms, rotary embeddings and a
+    language model's loss. Modules and parameters stay the same objects, with their hooks, ties and
+    `state_dict` keys. What is in doubt is left alone: `report` says why. If anything fails,
+    nothing has changed. A later call decides anew for the layers that it takes, and takes over
+    adapters that have been added since. One that changes nothing warns.
 
     Args:
         model: any module, also on the meta device or dispatched by Accelerate.
@@ -137,6 +146,8 @@ def convert(
                 vars(layer).pop(NOTE, None)
             if choice.note and (choice.convert or not is_ours(layer)):
                 vars(layer)[NOTE] = choice.note
+        if "lora" not in skipped:
+            convert_adapters(model, usable)
         for module in _children_first(model, set()):
             _fuse(module, usable)
         convert_kinds(model, skipped, logits)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, replace_class, subclass
@@ -10,7 +11,6 @@ from ..functional import BLOCK_SCALINGS, linear, linear_fp8
 from ..nn import Float8Linear, Linear
 from ..nn._linear import is_default_float8
 from ..quantized import QuantizedLinear
-from .recipe import transposed
 
 # In a module's __dict__: the class that it had before, and why it is as it is.
 ORIGIN = "_lt_origin"
@@ -19,14 +19,34 @@ NOTE = "_lt_note"
 _FLOAT8_DEFAULTS = {"grad_dtype": None, "fast_accum": None}
 
 
-def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+def transposed(weight: Tensor) -> Tensor:
+    """In inference mode, PyTorch 2.11 cannot take a view of a `DTensor` made outside it."""
+    if type(weight) is nn.Parameter or torch.compiler.is_compiling():
+        return weight.t()
+    if not torch.is_inference_mode_enabled() or weight.is_inference():
+        return weight.t()
+    with torch.inference_mode(False), torch.no_grad():
+        return weight.t()
+
+
+def operands(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """A layer's `[N, K]` weight and its bias."""
+    parameters = layer._parameters  # several times quicker than Module.__getattr__
+    if "weight" in parameters and "bias" in parameters:
+        weight, bias = parameters["weight"], parameters["bias"]
+    else:
+        weight, bias = layer.weight, layer.bias
+    return weight if isinstance(layer, nn.Linear) else transposed(weight), bias
+
+
+def conv1d_forward(self: Any, x: Tensor) -> Tensor:
     if self._lt_scaling is None:
         return linear(x, transposed(self.weight), self.bias)
     return linear_fp8(x, transposed(self.weight), self.bias, scaling=self._lt_scaling)
 
 
 def _make_conv1d_forward(stock: type[nn.Module], name: str) -> Method:
-    return _conv1d_forward
+    return conv1d_forward
 
 
 def conv1d_class(module: nn.Module) -> type[nn.Module] | None:

@@ -11,15 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
-from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, moves_input
+from .._libraries import (
+    accelerate_hook,
+    has_foreign_forward,
+    is_offloaded,
+    is_only_placed,
+    moves_input,
+)
 from .._matching.blocks import OpName
 from .._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ..activations import Activation
 from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp, packed_gated_mlp
+from .adapters import SCALING, bypassing, can_take, device_of, needs_lora_block, run_block
+from .layers import operands
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
 
-Modules = dict[str, Any]
+Modules = dict[str, Any]  # by path. A layer of an adapted op stands as its `Operands`
 
 
 class Part(NamedTuple):
@@ -53,26 +61,6 @@ def _is_idle(module: nn.Module) -> bool:
     return type(module) is nn.Dropout and not (_is_live(module) or is_intercepted(module))
 
 
-def transposed(weight: Tensor) -> Tensor:
-    """In inference mode, PyTorch 2.11 cannot take a view of a `DTensor` made outside it."""
-    if type(weight) is nn.Parameter or torch.compiler.is_compiling():
-        return weight.t()
-    if not torch.is_inference_mode_enabled() or weight.is_inference():
-        return weight.t()
-    with torch.inference_mode(False), torch.no_grad():
-        return weight.t()
-
-
-def operands(layer: Any) -> tuple[Tensor, Tensor | None]:
-    """A layer's `[N, K]` weight and its bias."""
-    parameters = layer._parameters  # several times quicker than Module.__getattr__
-    if "weight" in parameters and "bias" in parameters:
-        weight, bias = parameters["weight"], parameters["bias"]
-    else:
-        weight, bias = layer.weight, layer.bias
-    return weight if isinstance(layer, nn.Linear) else transposed(weight), bias
-
-
 class Call(NamedTuple):
     """Calls a module as the stock method does."""
 
@@ -92,6 +80,10 @@ class AddInput(NamedTuple):
         return input + value if self.input_first else value + input
 
 
+def _weight_and_bias(layer: tuple[Any, ...]) -> tuple[Any, ...]:
+    return layer[:2]
+
+
 class FusedOp(NamedTuple):
     """One of our ops in place of `layers`, which are in the order of its weights."""
 
@@ -103,16 +95,22 @@ class FusedOp(NamedTuple):
 
     def run(self, modules: Modules, value: Any, input: Tensor, residual: Any = None) -> Tensor:
         op, layers, activation, fp8 = self.op, self.layers, self.activation, self.fp8
-        weight, bias = operands(modules[layers[0]])
+        read: Any = operands
+        if isinstance(modules[layers[0]], tuple):
+            found = [modules[path] for path in layers]
+            if needs_lora_block(found):
+                return run_block(op, value, found, activation, residual, self.gate_first)
+            read, fp8 = _weight_and_bias, found[0][SCALING]
+        weight, bias = read(modules[layers[0]])
         if op == "linear":
             if fp8 is None:
                 return linear(value, weight, bias, activation, residual=residual)
             return linear_fp8(value, weight, bias, activation, residual=residual, scaling=fp8)
-        last, last_bias = operands(modules[layers[-1]])
+        last, last_bias = read(modules[layers[-1]])
         if op == "mlp":
             return mlp(value, weight, bias, last, last_bias, activation, residual=residual, fp8=fp8)
         if op == "gated_mlp":
-            up, up_bias = operands(modules[layers[1]])
+            up, up_bias = read(modules[layers[1]])
             return gated_mlp(
                 value,
                 weight,
@@ -168,6 +166,7 @@ class Recipe(NamedTuple):
     """A method as steps. It holds while the block has `attributes`, and `keys` if those are set.
 
     It `has_bare_power` if an activation takes a power, and no fused layer casts the result again.
+    `adapted` are the layers of each op that had a LoRA adapter. Each call reads what they are now.
     """
 
     steps: tuple[Step, ...]
@@ -175,6 +174,7 @@ class Recipe(NamedTuple):
     attributes: tuple[tuple[str, object], ...]
     keys: tuple[str, ...] | None
     has_bare_power: bool = False
+    adapted: tuple[str, ...] = ()
 
     def fused(self) -> list[FusedOp]:
         steps = [step.fused if isinstance(step, Residual) else step for step in self.steps]
@@ -196,11 +196,23 @@ def _change(module: nn.Module, attributes: tuple[tuple[str, object], ...]) -> st
 
 def _unless_moved(modules: Modules, input: Any) -> Modules | tuple[str, str]:
     """Accelerate's hooks may be bypassed where each, called or not, would leave the data be."""
-    device = (input if isinstance(input, Tensor) else next(modules[""].parameters())).device
+    device = device_of(modules[""], input)
     for path, module in modules.items():
-        if path and any(moves_input(inner, device) for inner in module.modules()):
+        is_part = path and isinstance(module, nn.Module)
+        if is_part and any(moves_input(inner, device) for inner in module.modules()):
             return path, "has a hook that moves its input"
     return modules
+
+
+def _read_adapted(modules: Modules, paths: tuple[str, ...], input: Any) -> tuple[str, str] | None:
+    if input is not None and not can_take(input):
+        return "the input", "is not a plain tensor"
+    device = device_of(modules[""], input)
+    for path in paths:
+        modules[path] = found = bypassing(modules[path], device)
+        if isinstance(found, str):
+            return path, found
+    return None
 
 
 def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tuple[str, str]:
@@ -240,6 +252,10 @@ def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tu
             if kind is nn.Dropout and _is_live(module):
                 return path, "is a live dropout"
         modules[path] = module
+    if recipe.adapted:
+        if obstacle := _read_adapted(modules, recipe.adapted, input):
+            return obstacle
+        is_dispatched = is_dispatched or accelerate_hook(block) is not None
     return _unless_moved(modules, input) if is_dispatched else modules
 
 

@@ -20,6 +20,8 @@ from .._matching.tracing import (
     takes_one_argument,
     trace,
 )
+from ..quantized import QuantizedLinear
+from .adapters import is_taken
 from .layers import is_linear, scaling_of, settings
 from .recipe import AddInput, Call, FusedOp, Part, Recipe, Residual, Step
 
@@ -33,6 +35,7 @@ class _Reader(BlockMatcher):
         self.block, self.traced, self.usable = block, traced, usable
         self.argument, *self.body, self.output = traced.graph.nodes
         self.bypassed: dict[str, tuple[type[nn.Module], dict[str, object]]] = {}
+        self.adapted: list[str] = []
         self.bypass("", traced)
         self.formulas = {
             node: found
@@ -53,8 +56,18 @@ class _Reader(BlockMatcher):
         return unwrapped(self.block.get_submodule(str(path)))
 
     def input(self, node: fx.Node) -> fx.Node | None:
-        is_layer = self.module(node) is not None and self.usable(self.layer(node.target))
+        layer = None if self.module(node) is None else self.layer(node.target)
+        is_layer = layer is not None and (self.usable(layer) or type(layer) is QuantizedLinear)
         return node.all_input_nodes[0] if is_layer else None
+
+    def is_adapted(self, fusion: Fusion) -> bool:
+        """Such a block's layers may be frozen, and may differ in FP8."""
+        modules = (self.block.get_submodule(str(node.target)) for node in fusion.layers)
+        return fusion.op != "linear" and any(map(is_taken, modules))
+
+    def are_alike(self, fusion: Fusion) -> bool:
+        layers = [self.layer(node.target) for node in fusion.layers]
+        return all(map(self.usable, layers)) and len(set(map(scaling_of, layers))) == 1
 
     def width(self, layer: fx.Node) -> int:
         return features(self.layer(layer.target))[1]
@@ -71,7 +84,7 @@ class _Reader(BlockMatcher):
             {new for node in span for new in self.inlined.made[node]} == set(fusion.nodes)
             and self.inlined.values[span[-1]] is fusion.nodes[-1]
             and len({arg for node in span for arg in node.all_input_nodes} - set(span)) == 1
-            and len({scaling_of(self.layer(node.target)) for node in fusion.layers}) == 1
+            and (self.are_alike(fusion) or self.is_adapted(fusion))
         )
 
     def bypass(self, root: str, traced: Trace) -> None:
@@ -88,6 +101,9 @@ class _Reader(BlockMatcher):
             if node in self.formulas:
                 self.bypass(str(node.target), self.formulas[node])
         layers = tuple(str(node.target) for node in fusion.layers)
+        if self.is_adapted(fusion):
+            self.adapted += layers
+            return FusedOp(fusion.op, layers, fusion.activation, None, fusion.gate_first)
         for path in layers:
             self.bypassed[path] = type(self.layer(path)), settings(self.layer(path))
         fp8: Any = scaling_of(self.layer(layers[0]))  # a usable layer's is one that blocks have
@@ -131,6 +147,8 @@ class _Reader(BlockMatcher):
         steps = self.steps()
         _, own = self.bypassed.pop("")
         called = [str(node.target) for node in self.body if node.op == "call_module"]
+        if any(called.count(path) > self.adapted.count(path) for path in self.adapted):
+            raise Doubt("a layer with an adapter is also called outside its block")
         parts = []
         for path in dict.fromkeys([*self.traced.opened, *called, *self.bypassed]):
             parent, _, key = path.rpartition(".")
@@ -140,7 +158,8 @@ class _Reader(BlockMatcher):
         keys = tuple(self.block._modules) if follows_keys else None
         bare = (node for each in self.found.values() if each.op == "linear" for node in each.nodes)
         has_power = any(operation(node) in ("pow", "square") for node in bare)
-        return Recipe(tuple(steps), tuple(parts), tuple(own.items()), keys, has_power)
+        adapted = tuple(dict.fromkeys(self.adapted))
+        return Recipe(tuple(steps), tuple(parts), tuple(own.items()), keys, has_power, adapted)
 
 
 def count_layers(module: nn.Module) -> int:

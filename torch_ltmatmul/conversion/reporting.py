@@ -2,23 +2,26 @@
 
 import re
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
 from .._changes import check_model
 from .._classes import override_of
-from .._libraries import features, has_foreign_forward, unwrapped
+from .._libraries import active_matrices, features, has_foreign_forward, is_lora_linear, unwrapped
 from .._matching.tracing import Doubt
 from .._table import table
+from .._torch_private import has_global_hooks
 from ..functional._subclasses import has_foreign
 from ..nn import Float8Linear, Linear
 from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
+from .adapters import LORA_A, SCALING, Operands, active_adapter, device_of, inside, is_taken
 from .changes import fused_class
-from .kinds import running
+from .kinds import lora, running, why_not_adaptable
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
-from .recipe import RECIPE, FusedOp, Recipe, resolve
+from .recipe import RECIPE, FusedOp, Modules, Recipe, resolve
 from .recognition import count_layers, recognise
 from .selection import obstacles
 from .summary import Work, folded, other_work, totals
@@ -64,7 +67,8 @@ _Verdict = tuple[str, str | None, str]
 def _foreign_weight(layer: nn.Module) -> str | None:
     """Our functions hand a tensor subclass, such as torchao's, to stock PyTorch."""
     weight = layer._parameters.get("weight")
-    return f"weight is a {type(weight).__name__}" if has_foreign(weight) else None
+    is_foreign = has_foreign(weight) and not isinstance(layer, QuantizedLinear)
+    return f"weight is a {type(weight).__name__}" if is_foreign else None
 
 
 def _layer(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
@@ -82,8 +86,35 @@ def _layer(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
     return "skipped", None, obstacle or state.get(NOTE, _UNSEEN)
 
 
-def _describe(fused: FusedOp) -> str:
-    return f"{fused.op}({', '.join(fused.layers)}) with {fused.activation}"
+def _adapter(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
+    """For one of PEFT's LoRA layers."""
+    if not is_taken(layer):
+        why = why_not_adaptable(layer, partial(_is_convertible, barred=barred))
+        found = why or active_adapter(layer, device_of(layer))
+        return "skipped", None, f"it {found}" if isinstance(found, str) else _UNSEEN
+    if has_foreign_forward(layer):
+        return "unfused", None, _REPLACED
+    found = "has a global hook" if has_global_hooks() else inside(layer, device_of(layer))
+    if isinstance(found, str):
+        return "unfused", None, f"it {found}"
+    if found[LORA_A] is None:
+        return "unfused", None, "it has no adapter to add: none is active, or it is merged"
+    if foreign := _foreign_weight(unwrapped(layer)):
+        return "unfused", None, f"its {foreign}"
+    return "fused", found[SCALING], f"lora_linear of rank {len(found[LORA_A])}"
+
+
+def _is_convertible(layer: nn.Module, barred: dict[nn.Module, str]) -> bool:
+    return is_fusible(layer) or (is_linear(layer) and layer not in barred)
+
+
+def _has_adapter(layer: nn.Module | Operands) -> bool:
+    return isinstance(layer, tuple) and layer[LORA_A] is not None
+
+
+def _describe(fused: FusedOp, modules: Modules) -> str:
+    layers = (f"{path} + LoRA" if _has_adapter(modules[path]) else path for path in fused.layers)
+    return f"{fused.op}({', '.join(layers)}) with {fused.activation}"
 
 
 def _patch(block: nn.Module) -> str | None:
@@ -107,10 +138,12 @@ def _fused_block(block: nn.Module, recipe: Recipe) -> _Verdict:
     if isinstance(modules, tuple):
         return "unfused", None, " ".join(modules)
     for path in (path for fused in recipe.fused() for path in fused.layers):
-        if foreign := _foreign_weight(modules[path]):
+        if foreign := _foreign_weight(unwrapped(block.get_submodule(path))):
             return "unfused", None, f"{path}'s {foreign}"
-    fp8 = next((step.fp8 for step in recipe.fused() if step.fp8), None)
-    reason = "; ".join(map(_describe, recipe.fused()))
+    scalings = [step.fp8 for step in recipe.fused()]
+    scalings += [modules[path][SCALING] for path in recipe.adapted]
+    fp8 = next(filter(None, scalings), None)
+    reason = "; ".join(_describe(fused, modules) for fused in recipe.fused())
     if isinstance(block, nn.TransformerEncoderLayer):
         reason += ", except on PyTorch's own inference path"
     return "fused", fp8, reason
@@ -121,13 +154,16 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
         return _fused_block(block, vars(block)[RECIPE])
     if isinstance(block, Block):
         is_patched = _patch(block) or any(map(_foreign_weight, block.children()))
-        if can_bypass(*block.children(), fp8=block.fp8) and not is_patched:
+        is_adapted = lora.has_block_forward(block) and lora.block_layers(block, device_of(block))
+        if (is_adapted or can_bypass(*block.children(), fp8=block.fp8)) and not is_patched:
             return "fused", block.fp8, "it was built as one of our blocks"
         return "unfused", None, "a layer has a hook, or is wrapped, replaced or quantised"
+    if any(map(is_lora_linear, type(block).__mro__)):
+        return _adapter(block, barred)
     if isinstance(block, nn.ModuleList | nn.ModuleDict) or unwrapped(block) is not block:
         return None
     try:
-        recognise(block, lambda each: is_fusible(each) or (is_linear(each) and each not in barred))
+        recognise(block, partial(_is_convertible, barred=barred))
     except Doubt as doubt:
         is_candidate = count_layers(block) > 1 or fused_class(block) is not None
         return ("skipped", None, str(doubt)) if is_candidate else None
@@ -141,7 +177,7 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
 
 
 def _totals(model: nn.Module, records: Report) -> str:
-    work, kinds = [*other_work(model)], Counter[str]()
+    work, kinds, waiting = [*other_work(model)], Counter[str](), 0
     for name, _, status, fp8, reason in records:
         module = model.get_submodule(name)
         if is_linear(module):
@@ -151,8 +187,13 @@ def _totals(model: nn.Module, records: Report) -> str:
             kinds.update(fused.op for fused in vars(module)[RECIPE].fused())
         elif status == "fused" and isinstance(module, Block):
             kinds[module.op_name] += 1
+        elif status == "fused":
+            kinds["lora"] += 1
+        elif reason == _UNSEEN and is_lora_linear(type(module)):
+            waiting += 1
     kinds.update(running(model).values())
-    return totals(work, kinds)
+    advice = f"\nLoRA: {waiting} of its layers run PEFT's code. Call convert now to take them over"
+    return totals(work, kinds) + (advice if waiting else "")
 
 
 def report(model: nn.Module) -> Report:
@@ -175,8 +216,13 @@ def report(model: nn.Module) -> Report:
     """
     check_model(model)
     barred, records = obstacles(model), Report()
+    in_our_ops: set[nn.Module] = set()  # the matrices of the adapters that we compute
     for name, module in model.named_modules():
         verdict = _layer(module, barred) if is_linear(module) else _block(module, barred)
+        if module in in_our_ops:
+            verdict = "converted", None, "it is a matrix of a fused adapter"
+        if verdict is not None and verdict[0] == "fused" and is_taken(module):
+            in_our_ops.update(active_matrices(module))
         if verdict is not None:
             records.append(ReportRecord(name, type(module).__name__, *verdict))
     records.totals = _totals(model, records)

@@ -1,17 +1,21 @@
 """Planning ahead of the first batch."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._libraries import unwrapped
 from .._library import ops
 from .._ops import OPS
-from .._unscaled import plain
-from ..conversion.layers import ORIGIN, scaling_of
-from ..conversion.recipe import RECIPE, FusedOp, Modules, Residual, operands, resolve
+from .._unscaled import Unscaled, plain
+from ..conversion.adapters import LORA_A, Operands, device_of, inside, is_taken, run_layer
+from ..conversion.kinds import lora
+from ..conversion.layers import ORIGIN, operands, scaling_of
+from ..conversion.recipe import RECIPE, FusedOp, Modules, Residual, resolve
+from ..functional import LoraLayer
 from ..nn import Float8Linear, Linear, LinearActivation
 from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
@@ -25,7 +29,7 @@ def _alignment(tensor: Tensor) -> int:
 class _Call(NamedTuple):
     """What a module's forward comes to. The first of `tensors` is the weight the input meets."""
 
-    op: str
+    function: Callable[..., Tensor]
     tensors: dict[str, Tensor]
     options: dict[str, Any]
     backward: bool
@@ -39,7 +43,7 @@ class _Call(NamedTuple):
             for name, t in self.tensors.items()
         )
         options = tuple(self.options.items())
-        return self.op, layouts, options, self.backward, self.input_dtype, self.adds_input
+        return self.function, layouts, options, self.backward, self.input_dtype, self.adds_input
 
 
 def _call(
@@ -57,7 +61,7 @@ def _call(
         trainable = any(t.requires_grad for t in tensors.values())
         input_dtype = next(iter(tensors.values())).dtype
     backward = module.training and trainable and torch.is_grad_enabled()
-    return _Call(op, tensors, options | absent, backward, input_dtype)
+    return _Call(OPS[op].function, tensors, options | absent, backward, input_dtype)
 
 
 def _options(module: nn.Module, *names: str) -> dict[str, Any]:
@@ -80,13 +84,41 @@ def _fused_call(
     return _call(module, op, options | {"activation": activation}, **tensors)
 
 
+def _run_adapted(
+    input: Tensor, fused: FusedOp | None, residual: Any = None, **given: Any
+) -> Tensor:
+    paths = fused.layers if fused else ("",)
+    layers = {path: tuple(given[path + key] for key in LoraLayer._fields) for path in paths}
+    # Dropout draws its masks from the generator of the input's device.
+    with torch.random.fork_rng([input.device] * input.is_cuda):
+        return fused.run(layers, input, input, residual) if fused else run_layer(input, layers[""])
+
+
+def _adapted_call(first: Any, fused: FusedOp | None, layers: Sequence[Operands]) -> _Call:
+    """Of a block with adapters whose `first` layer is given, or without `fused`, of that alone."""
+    tensors: dict[str, Tensor] = {}
+    options: dict[str, Any] = {"fused": fused}
+    for path, layer in zip(fused.layers if fused else ("",), layers, strict=True):
+        for key, value in zip(LoraLayer._fields, layer, strict=True):
+            if isinstance(value, Tensor):
+                tensors[path + key] = plain(value) if type(value) is Unscaled else value
+            else:
+                options[path + key] = value
+    trains = first.training and any(t.requires_grad for t in tensors.values())
+    dtype = getattr(unwrapped(first), "compute_dtype", None) or layers[0][0].dtype
+    return _Call(_run_adapted, tensors, options, trains and torch.is_grad_enabled(), dtype)
+
+
 def _recipe_calls(block: nn.Module, modules: Modules) -> Iterator[_Call]:
     for step in vars(block)[RECIPE].steps:
         fused = step.fused if isinstance(step, Residual) else step
         if isinstance(fused, FusedOp):
             layers = [modules[path] for path in fused.layers]
             order = {} if fused.gate_first else {"gate_first": False}
-            call = _fused_call(block, fused.op, layers, fused.activation, fused.fp8, **order)
+            if isinstance(layers[0], tuple):
+                call = _adapted_call(block.get_submodule(fused.layers[0]), fused, layers)
+            else:
+                call = _fused_call(block, fused.op, layers, fused.activation, fused.fp8, **order)
             yield call._replace(adds_input=isinstance(step, Residual) and step.adds_in_op(modules))
 
 
@@ -119,11 +151,24 @@ def _calls(module: nn.Module, bypassed: frozenset[nn.Module] = frozenset()) -> I
             op, activation, recompute = module.op_name, module.activation, module.recompute
             yield _fused_call(module, op, layers, activation, module.fp8, recompute=recompute)
             return
+        if lora.has_block_forward(module) and (
+            found := lora.block_layers(module, device_of(module))
+        ):
+            name: Any = module.op_name
+            fused = FusedOp(name, module.layer_names, module.activation, None)
+            yield _adapted_call(layers[0], fused, found)
+            return
+    if is_taken(module) and module not in bypassed:
+        layer = inside(module, device_of(module))
+        if not isinstance(layer, str) and layer[LORA_A] is not None:
+            yield _adapted_call(module, None, [layer])
+            return
     if module not in bypassed:
         recipe = vars(module).get(RECIPE)
         if recipe is not None and isinstance(modules := resolve(module, recipe), dict):
             yield from _recipe_calls(module, modules)
             bypassed |= {modules[part.path] for part in recipe.parts if part.kind is not None}
+            bypassed |= {m for path in recipe.adapted for m in module.get_submodule(path).modules()}
         yield from _own_calls(module)
     for child in module.children():
         yield from _calls(child, bypassed)
@@ -150,7 +195,7 @@ def _rehearse(call: _Call, edges: list[int]) -> None:
 
     def run(input: Tensor, tensors: dict[str, Tensor]) -> Any:
         residual = {"residual": input} if call.adds_input else {}
-        return OPS[call.op].function(input, **tensors, **residual, **call.options)
+        return call.function(input, **tensors, **residual, **call.options)
 
     for tokens in edges:
         run(inputs[:tokens], frozen)

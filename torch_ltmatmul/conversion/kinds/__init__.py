@@ -1,10 +1,10 @@
-"""What `convert` reaches beside linear layers and blocks: norms, rotary embeddings and the loss.
+"""What `convert` reaches beside linear layers and blocks: norms, rotary, the loss and LoRA.
 
 Each kind gives a module a subclass that replaces one method. `probing` tells what code computes,
 and `patches` whether it is still that code.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from inspect import getattr_static
 from typing import Any, Literal, get_args
@@ -13,8 +13,9 @@ from torch import nn
 
 from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
-from ..._libraries import has_foreign_forward, is_transformers_model
-from . import attention, head, loss, norm
+from ..._libraries import has_foreign_forward, is_lora_linear, is_transformers_model
+from ...quantized import QuantizedLinear
+from . import attention, head, lora, loss, norm
 from .patches import WATCH, is_unpatched, writes_in_place
 
 Kind = Literal["norm", "rotary", "loss", "lora", "experts"]
@@ -22,7 +23,10 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 STATE = norm.NORM, head.HEAD  # what the kinds keep in a module's __dict__
 
-_MAKERS = norm.make_forward, attention.make_method, head.make_forward, loss.make_property
+_MAKERS = (
+    *(norm.make_forward, attention.make_method, head.make_forward, loss.make_property),
+    *(lora.make_forward, lora.make_block_forward),
+)
 
 
 def checked_kinds(skip: Any) -> frozenset[Kind]:
@@ -87,6 +91,27 @@ def _convert_loss(model: nn.Module, logits: bool) -> None:
         head.make_forward in given or _give(model, "forward", head.make_forward)
     ):
         vars(model)[head.HEAD] = head.head_name(model)
+
+
+def why_not_adaptable(layer: Any, usable: Callable[[nn.Module], bool]) -> str | None:
+    """What keeps `convert` from one of PEFT's LoRA layers that it has not taken over."""
+    if not lora.is_known(type(layer).forward):
+        return "has code of PEFT's that is patched or unknown"
+    if not can_subclass(type(layer)) or has_foreign_forward(layer):
+        return "has had its class or its forward replaced"
+    is_served = usable(layer.base_layer) or type(layer.base_layer) is QuantizedLinear
+    return None if is_served else "has a base layer that is not converted"
+
+
+def convert_adapters(model: nn.Module, usable: Callable[[nn.Module], bool]) -> None:
+    """Takes over the LoRA layers around frozen and `usable` layers. Blocks are fused afterwards."""
+    for module in model.modules():
+        is_new = is_lora_linear(type(module)) and not _overrides(module)
+        if is_new and why_not_adaptable(module, usable) is None:
+            _give(module, "forward", lora.make_forward)
+    for module in model.modules():
+        if lora.is_adapted_block(module):
+            _give(module, "forward", lora.make_block_forward)
 
 
 def convert_kinds(model: nn.Module, skip: frozenset[Kind], logits: bool) -> None:
