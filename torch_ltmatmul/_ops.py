@@ -16,6 +16,7 @@ from .functional import (
     gated_mlp,
     linear,
     linear_fp8,
+    lora_linear,
     matmul_epilogue,
     mlp,
     packed_gated_mlp,
@@ -118,6 +119,29 @@ def _head_flops(*args: Any, **_: Any) -> int:
     return gemms * _layer_flops(input, weight)
 
 
+def _lora_flops(*args: Any, **_: Any) -> int:
+    input, weight, lora_a, lora_b = args[0], args[1], args[3], args[4]
+    return _layer_flops(input, weight, lora_a, lora_b)
+
+
+def _lora_block_flops(
+    input: Tensor, tensors: list[Tensor], given: list[int], *_: Any, **__: Any
+) -> int:
+    """Each layer's bits stand for its weight, bias, two factors and two scales."""
+    places = [place for bits in given for place in range(6) if bits >> place & 1]
+    matrices = [t for t, place in zip(tensors, places, strict=True) if place in (0, 2, 3)]
+    return _layer_flops(input, *matrices)
+
+
+def _product_flops(a: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
+    return 2 * a.numel() * out_val.shape[-1]
+
+
+def _hidden_flops(*args: Any, **_: Any) -> int:
+    first, first_b, up_b, last_a = args[0], args[2], args[5], args[6]
+    return _layer_flops(first, first_b, up_b, last_a)
+
+
 _ONE_LAYER = (Layer("weight", "bias", ("N", "K")),)
 _DOWN = Layer("down_weight", "down_bias", ("N", "H"))
 
@@ -149,6 +173,7 @@ _ROWS = (
         "block",
         unfused_packed_gated_mlp,
     ),
+    Op("lora_linear", lora_linear, flops=_lora_flops),
     Op("cross_entropy", cross_entropy, sharding="loss"),
     Op("linear_cross_entropy", linear_cross_entropy, _ONE_LAYER, "loss"),
     Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
@@ -166,6 +191,12 @@ PRIVATE_OPS: dict[str, Formula | None] = {
     "_gemm_fp8": _fp8_flops,
     "_weight_only_linear": _forward_flops,
     "_head_loss": _head_flops,
+    "_lora_block": _lora_block_flops,
+    "_lora_product": _product_flops,
+    "_lora_hidden": _hidden_flops,
+    "_lora_hidden_backward": lambda *args, **_: 2 * _hidden_flops(*args),
+    "_lora_factors": None,
+    "_lora_dropout": None,
     "_cross_entropy_forward": None,
     "_cross_entropy_backward": None,
     "_scale_cast": None,

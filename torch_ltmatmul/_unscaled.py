@@ -26,6 +26,7 @@ _PRODUCT = re.compile(
     r"|linear_cross_entropy|lt_\w+)_*"
 )
 _SCALED_PRODUCT = re.compile(r"\w*(scaled_(grouped_)?mm\w*|_fp8|dequantize\w*|_matmul_epilogue)")
+_SCALED_LAYERS = ("lt_linear_fp8", "lt_lora_linear")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|div|matmul|pow)__|__setitem__|\w*[^_]_")
 _HARMLESS_IN_PLACE = re.compile(r"(zero|detach|share_memory|requires_grad|set|resize)_")
 _MOVES = re.compile(
@@ -132,8 +133,8 @@ def _name_of(func: Any) -> str:
 
 
 def _takes_the_scale(name: str, first: Any = None, second: Any = None, *_: Any) -> bool:
-    """Whether this is `dequantize` or `linear_fp8`, which ask for an FP8 weight's scale."""
-    is_linear = name == "lt_linear_fp8" and type(first) is not Unscaled and second is not None
+    """Whether this is `dequantize` or one of our layers, which ask for an FP8 weight's scale."""
+    is_linear = name in _SCALED_LAYERS and type(first) is not Unscaled and second is not None
     return name == "_dequantize" or (is_linear and second.dtype == WEIGHT_DTYPE)
 
 

@@ -15,6 +15,7 @@ from ._fp8 import (
     quantize,
 )
 from ._linear import linear
+from ._lora import LoraLayer, lora_block, lora_linear
 from ._loss import Reduction, cross_entropy, linear_cross_entropy
 from ._matmul import Epilogue, MatmulResult, matmul_epilogue
 from ._norm import rms_norm, rotary
@@ -25,6 +26,7 @@ __all__ = [
     "SCALINGS",
     "BlockScaling",
     "Epilogue",
+    "LoraLayer",
     "MatmulResult",
     "Reduction",
     "Scaling",
@@ -34,6 +36,8 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_fp8",
+    "lora_block",
+    "lora_linear",
     "matmul_epilogue",
     "mlp",
     "packed_gated_mlp",

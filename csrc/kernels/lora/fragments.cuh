@@ -1,0 +1,57 @@
+// The tensor cores' m16n8k16 product, and the instructions that make its operands. A register
+// holds a lane's share of an 8x8 matrix: in row lane / 4, the two columns from lane % 4 * 2 on.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+namespace ltmatmul::kernels {
+
+// Four 8x8 matrices. As a 16x16 operand they are top left, bottom left, top right, bottom right.
+struct Quad {
+  unsigned at[4];
+};
+
+// sums += a @ b, where b's upper and lower halves are each held transposed.
+template <typename T>
+__device__ void multiply_add(float (&sums)[4], const Quad& a, unsigned upper, unsigned lower) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(upper), "r"(lower));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(upper), "r"(lower));
+  }
+}
+
+// Each lane names row lane % 8 of matrix lane / 8, in shared memory.
+template <bool kTransposed>
+__device__ Quad load_quad(const void* row) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(row));
+  Quad quad;  // NOLINT(misc-const-correctness)
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(quad.at[0]), "=r"(quad.at[1]), "=r"(quad.at[2]), "=r"(quad.at[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(quad.at[0]), "=r"(quad.at[1]), "=r"(quad.at[2]), "=r"(quad.at[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return quad;
+}
+
+__device__ inline unsigned transposed(unsigned matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+}  // namespace ltmatmul::kernels
