@@ -12,7 +12,6 @@ from tests.distributed import test_autograd as autograd
 from tests.distributed import test_converted as converted
 from tests.distributed import test_data as data
 from tests.distributed import test_fp8 as fp8
-from tests.distributed import test_lora as lora
 from tests.distributed import test_ops as ops
 from tests.distributed import test_styles as styles
 from tests.support.ranks import SECONDS, Ranks
@@ -64,7 +63,7 @@ def test_one_nccl_rank():
 @pytest.mark.parametrize("size, backend", [(2, "gloo"), (1, "nccl")])
 def test_lora(size, backend):
     pytest.importorskip("peft")
-    run_all(size, backend, lora.cases)
+    run_all(size, backend, converted.lora_cases)
 
 
 def test_one_nccl_rank_compiled():

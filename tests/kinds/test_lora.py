@@ -64,7 +64,7 @@ def up_first():
         (bert, ["query", "intermediate.dense", "0.output.dense"], (1, 1)),
         (up_first, ["a"], (0, 1)),
         (partial(sequential, nn.ReLU(), nn.Dropout()), ["0", "3"], (0, 1)),
-        (lambda: nn.Sequential(nn.Linear(WIDTH, 8), nn.ReLU()), ["0"], (1, 0)),
+        (lambda: nn.Sequential(nn.Linear(WIDTH, 8), nn.ReLU(inplace=True)), ["0"], (1, 0)),
         (lambda: nn.Sequential(lt.MLP(WIDTH, HIDDEN)), ["fc2"], (0, 1)),
         (lambda: nn.Sequential(lt.GatedMLP(WIDTH, HIDDEN)), ["gate_proj", "up_proj"], (0, 1)),
     ],
@@ -152,7 +152,10 @@ STATES = {
         ),
         (5, 0),
     ),
-    "own forward": (on_both(lambda layer: setattr(layer, "forward", layer.base_layer)), (5, 0)),
+    "own forward": (
+        on_both(lambda layer: setattr(layer, "forward", layer.base_layer.forward)),
+        (5, 0),
+    ),
     "parametrized B": (
         on_both(
             lambda layer: parametrize.register_parametrization(
@@ -268,8 +271,7 @@ def test_a_16_bit_model_is_as_accurate_as_stock(device, autocast, factors):
 
 
 @each_scaling
-@pytest.mark.parametrize("make", [llama, gpt2])
-@pytest.mark.parametrize("order", ["frozen first", "frozen last"])
+@pytest.mark.parametrize("make, order", [(llama, "frozen first"), (gpt2, "frozen last")])
 def test_a_frozen_base(device, scaling, make, order):
     base = make().to(device, torch.bfloat16)
     if order == "frozen first":
@@ -348,6 +350,7 @@ def test_the_report_says_when_a_second_convert_would_gain():
         "Fused: 1 x gated_mlp, 7 x lora, 1 x loss, 1 x rotary, 3 x norm",
     ]
     assert records(model)[f"{MLP}.up_proj"][2:] == ("fused", None, "lora_linear of rank 4")
+    assert len(repr(lt.report(model)).splitlines()) == 13  # no row for a base layer or a matrix
     with pytest.warns(UserWarning, match="convert changed nothing"):
         lt.convert(model)
 

@@ -13,7 +13,6 @@ from tests.support.frozen import relative_error
 from tests.support.kinds import counted
 from tests.support.stock_models import (
     assert_same_function,
-    gpt2,
     input_for,
     llama,
     output_of,
@@ -93,12 +92,16 @@ def lora_ops(graph):
     return sum("lora" in str(node.target) for node in graph.graph.nodes if node.op != "placeholder")
 
 
-@pytest.mark.parametrize("make, count", [(llama, 5), (gpt2, 3)])
-def test_dynamo_traces_one_graph(make, count):
-    model, stock = pair(make)
+def of_every_kind():
+    conv1d = transformers.pytorch_utils.Conv1D(32, 32)
+    return nn.Sequential(conv1d, llama().model.layers[0].mlp, lt.MLP(32, 64))
+
+
+def test_dynamo_traces_one_graph():
+    model, stock = pair(of_every_kind)
     compiled, graphs = traced(model, rewrite=False)
     assert_same_function(compiled, stock)
-    assert [*map(lora_ops, graphs)] == [count]
+    assert [*map(lora_ops, graphs)] == [3]
 
 
 def chain():

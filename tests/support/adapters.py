@@ -33,7 +33,7 @@ def lora_calls(calls):
 
 
 def compared(model, stock, input=None):
-    """Asserts the same values and gradients. Returns the calls of `lora_linear` and `lora_block`."""
+    """Asserts the same values and gradients, and returns the `lora_calls`."""
     with counted() as calls:
         assert_same_function(model, stock, input)
     return lora_calls(calls)

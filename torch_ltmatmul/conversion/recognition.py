@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx, nn
 
 from .._classes import can_subclass, stock_class
-from .._libraries import features, has_foreign_forward, unwrapped
+from .._libraries import features, has_foreign_forward, is_lora_linear, unwrapped
 from .._matching.blocks import BlockMatcher, Fusion
 from .._matching.formulas import Inlined, formula
 from .._matching.nodes import operation
@@ -210,6 +210,8 @@ def recognise(block: nn.Module, usable: Usable) -> tuple[str, Recipe]:
     Only layers that are `usable` are fused. `forward` is tried first.
     """
     kind = stock_class(block)
+    if kind in (nn.ModuleDict, nn.ModuleList) or is_lora_linear(kind):  # many, and slow to trace
+        raise Doubt("it only holds layers")
     if not (count_layers(block) or any(map(count_layers, block.children()))):
         raise Doubt("it has no linear layer")
     if not can_subclass(kind):

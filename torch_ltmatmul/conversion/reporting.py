@@ -28,6 +28,8 @@ from .summary import Work, folded, other_work, totals
 
 _UNSEEN = "convert has not run on it"
 _ATTENTION = re.compile("Attention|Attn")  # it is not ours to fuse, and its layers have rows
+_LORA = "lora_linear"
+_LORA_PART = re.compile(r"\.(?:base_layer|lora_[AB]\.)")  # the row of its layer speaks for it
 _REPLACED = "its forward has been replaced on the instance"
 
 
@@ -53,10 +55,12 @@ class Report(list[ReportRecord]):
     def __repr__(self) -> str:
         if not self:
             return "the model has no linear layer"
+        adapted = {row.name for row in self if row.reason.startswith(_LORA)}
         rows = folded(
             row._replace(name=row.name or "(model)", fp8=row.fp8 or "")
             for row in self
             if not (row.status == "skipped" and _ATTENTION.search(row.type))
+            and not (row.status == "converted" and _LORA_PART.split(row.name)[0] in adapted)
         )
         return f"{self.totals}\n\n{table(ReportRecord._fields, rows)}".lstrip()
 
@@ -101,7 +105,7 @@ def _adapter(layer: nn.Module, barred: dict[nn.Module, str]) -> _Verdict:
         return "unfused", None, "it has no adapter to add: none is active, or it is merged"
     if foreign := _foreign_weight(unwrapped(layer)):
         return "unfused", None, f"its {foreign}"
-    return "fused", found[SCALING], f"lora_linear of rank {len(found[LORA_A])}"
+    return "fused", found[SCALING], f"{_LORA} of rank {len(found[LORA_A])}"
 
 
 def _is_convertible(layer: nn.Module, barred: dict[nn.Module, str]) -> bool:
@@ -177,7 +181,8 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
 
 
 def _totals(model: nn.Module, records: Report) -> str:
-    work, kinds, waiting = [*other_work(model)], Counter[str](), 0
+    work, kinds = [*other_work(model)], Counter[str]()
+    adapters = waiting = 0
     for name, _, status, fp8, reason in records:
         module = model.get_submodule(name)
         if is_linear(module):
@@ -188,9 +193,10 @@ def _totals(model: nn.Module, records: Report) -> str:
         elif status == "fused" and isinstance(module, Block):
             kinds[module.op_name] += 1
         elif status == "fused":
-            kinds["lora"] += 1
+            adapters += 1
         elif reason == _UNSEEN and is_lora_linear(type(module)):
             waiting += 1
+    kinds += Counter(lora=adapters)
     kinds.update(running(model).values())
     advice = f"\nLoRA: {waiting} of its layers run PEFT's code. Call convert now to take them over"
     return totals(work, kinds) + (advice if waiting else "")
