@@ -1,5 +1,6 @@
 """A LoRA training step of a language model: converted and eager, against PEFT and its speed-ups."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -23,6 +24,7 @@ from ..worker import Worker
 
 OVER_COMPILE = {16: 1.08, 64: 1.0}  # by rank
 OVER_LIGER = 1.5
+GRADIENT_TOLERANCE = 0.05
 FROZEN = FROZEN_ROW, FROZEN_BLOCK
 PROFILED = LAYERWISE, NO_LOGITS, *FROZEN
 
@@ -70,14 +72,20 @@ def _frozen(timer: Timer, report: Report, model: Model, workers: Workers) -> Non
 
 
 def _checkpoint(timer: Timer, tables: ModelTables, model: Model, workers: Workers) -> None:
-    """A row of the step table tells if transformers' gradients are right: compare the norms."""
+    """transformers' own layers on the frozen weights. They are timed if their gradient is right."""
+    report, what = tables.report, "the time of transformers' training on the FP8 checkpoint"
     if installed_version("compressed-tensors") is None:
-        tables.report.skip("transformers on the FP8 weights", "compressed-tensors is not installed")
+        report.skip(what, "compressed-tensors is not installed")
         return
     loaded = FromCheckpoint(**vars(model) | {"title": f"{model.title}, FP8 checkpoint"})
     with started(timer, tables, {"": loaded}, {"": {STOCK: False}}) as new:
         _examine(tables, loaded, new[""])
-        _race(timer, tables.report, loaded, {**workers, **new[""]}, STOCK, FROZEN_ROW)
+        norms = {row.cells["case"]: row.cells.get("gradient norm") for row in tables.steps.rows}
+        own, stock = (float(norms.get(label(each, STOCK)) or "nan") for each in (loaded, model))
+        if math.isclose(own, stock, rel_tol=GRADIENT_TOLERANCE):
+            _race(timer, report, loaded, {**workers, **new[""]}, STOCK, FROZEN_ROW)
+        else:
+            report.skip(what, f"its gradient's norm is {own}, where that on bf16 is {stock}")
 
 
 def _close(workers: Workers, *names: str) -> None:

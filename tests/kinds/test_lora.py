@@ -40,6 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 phi3 = partial(llama, "phi3", pad_token_id=0)
 MLP = "base_model.model.model.layers.0.mlp"
+IS_OLD = peft.__version__.startswith("0.18")
 ALL, NONE = (4, 1), (0, 0)
 
 
@@ -274,6 +275,10 @@ def test_a_16_bit_model_is_as_accurate_as_stock(device, autocast, factors):
 @pytest.mark.parametrize("make, order", [(llama, "frozen first"), (gpt2, "frozen last")])
 def test_a_frozen_base(device, scaling, make, order):
     base = make().to(device, torch.bfloat16)
+    if order == "frozen first" and IS_OLD:
+        with pytest.raises(TypeError, match=r"q_proj.*float8.*before quantize_weights"):
+            lt.convert(with_lora(lt.quantize_weights(base, scaling)))
+        return
     if order == "frozen first":
         model = lt.convert(with_lora(lt.quantize_weights(copy.deepcopy(base), scaling)))
     else:
@@ -317,7 +322,7 @@ def test_a_base_that_is_cast_to_fp8_on_each_call(device):
 
 
 def test_what_a_frozen_layer_does_beside_its_product_is_not_skipped():
-    model = lt.convert(with_lora(lt.quantize_weights(llama(), "weight_only")))
+    model = lt.convert(lt.quantize_weights(with_lora(llama()), "weight_only"))
     on_both(lambda layer: setattr(layer.base_layer, "input_limit", 0.5))(model)
     assert compared(model, lt.revert(copy.deepcopy(model))) == (5, 0)
     with pytest.raises(TypeError, match="which has no scale"):
@@ -426,8 +431,8 @@ def test_only_a_forward_that_is_understood_is_taken_over():
     "make, expected", [(llama, (1, 1)), (lambda: nn.Sequential(lt.MLP(WIDTH, HIDDEN)), (0, 1))]
 )
 def test_warmup_rehearses_the_adapters(device, frozen, make, expected):
-    base = make().to(device)
-    model = lt.convert(with_lora(lt.quantize_weights(base) if frozen else base, lora_dropout=0.1))
+    model = with_lora(make().to(device), lora_dropout=0.1)
+    lt.convert(lt.quantize_weights(model) if frozen else model)
     get_state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
     state = get_state()
     with counted() as calls:

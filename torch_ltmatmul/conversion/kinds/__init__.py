@@ -105,9 +105,10 @@ def why_not_adaptable(layer: Any, usable: Callable[[nn.Module], bool]) -> str | 
 
 def convert_adapters(model: nn.Module, usable: Callable[[nn.Module], bool]) -> None:
     """Takes over the LoRA layers around frozen and `usable` layers. Blocks are fused afterwards."""
-    for module in model.modules():
+    for name, module in model.named_modules():
         is_new = is_lora_linear(type(module)) and not _overrides(module)
         if is_new and why_not_adaptable(module, usable) is None:
+            lora.check_matrices(module, name)
             _give(module, "forward", lora.make_forward)
     for module in model.modules():
         if lora.is_adapted_block(module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._classes import Method, override_of
 from ..._torch_private import has_global_hooks
+from ..._unscaled import WEIGHT_DTYPE
 from ...nn import MLP, GatedMLP
 from ..adapters import (
     LORA_A,
@@ -25,7 +26,7 @@ from ..adapters import (
 from .patches import instructions, passing_for
 from .probing import agrees, drawing
 
-# All that the forward of PEFT 0.16 to 0.22 reads. Another name may be another option.
+# All that the forward of PEFT 0.18 to 0.22 reads. Another name may be another option.
 _NAMES = (
     "_check_forward_args pop VARIANT_KWARG_KEYS _mixed_batch_forward disable_adapters merged "
     "unmerge base_layer dtype to keys active_adapters lora_A lora_B lora_dropout scaling weight "
@@ -81,6 +82,17 @@ def is_known(forward: Any) -> bool:
         return _adds_the_adapter(forward)
     except Exception:  # the stand-in lacks whatever we do not know of
         return False
+
+
+def check_matrices(layer: Any, name: str) -> None:
+    """Older releases of PEFT give an adapter the dtype of the weight, also of a frozen one."""
+    for matrix in layer.lora_A.parameters():
+        if matrix.dtype is WEIGHT_DTYPE:
+            raise TypeError(
+                f"the adapter of {name} has matrices of {matrix.dtype}, which cannot run or train. "
+                "PEFT before 0.19 makes them so on a frozen layer: upgrade it, or add the adapters "
+                "before quantize_weights"
+            )
 
 
 def make_forward(stock: type[nn.Module], name: str) -> Method:
