@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from ..contenders import (
@@ -77,7 +78,7 @@ def _checkpoint(timer: Timer, tables: ModelTables, model: Model, workers: Worker
     if installed_version("compressed-tensors") is None:
         report.skip(what, "compressed-tensors is not installed")
         return
-    loaded = FromCheckpoint(**vars(model) | {"title": f"{model.title}, FP8 checkpoint"})
+    loaded = replace(FromCheckpoint(**vars(model)), title=f"{model.title}, FP8 checkpoint")
     with started(timer, tables, {"": loaded}, {"": {STOCK: False}}) as new:
         _examine(tables, loaded, new[""])
         norms = {row.cells["case"]: row.cells.get("gradient norm") for row in tables.steps.rows}

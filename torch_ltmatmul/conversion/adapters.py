@@ -144,7 +144,7 @@ def can_take(input: Any) -> bool:
 
 def needs_lora_block(layers: Sequence[Operands]) -> bool:
     """False where the op that a block has without adapters computes the same."""
-    scaling = layers[0][SCALING]
+    scaling: str | None = layers[0][SCALING]
     for layer in layers:
         if layer[LORA_A] is not None or layer[WEIGHT_SCALE] is not None:
             return True
