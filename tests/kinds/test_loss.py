@@ -1,5 +1,6 @@
 """The loss of a converted language model, with its logits and without."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -48,6 +49,65 @@ def test_the_options_of_the_loss(option, logits, device):
     with counted() as calls:
         assert_same_step(step(model, **options), step(stock, **options))
     assert calls["cross_entropy" if logits else "linear_cross_entropy"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_logits_may_be_overwritten_before_backward(hooked, dtype, device):
+    def overwriting_step(model):
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+        with hooks if hooked else contextlib.nullcontext():
+            output = model.to(dtype)(**batch_for(model))
+        output.logits.div_(0.7)[..., 0] = -1e4
+        (output.loss / 3).backward()
+        return output, {name: p.grad for name, p in model.named_parameters()}
+
+    tolerance = 1e-4 if dtype is torch.float32 else 0.05
+    assert_same_step(*map(overwriting_step, pair(device=device)), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("count", [None, 7, 100_000])
+@pytest.mark.parametrize("factor", [1, 0.3, 1024])
+def test_the_gradient_of_given_logits_takes_its_factor_late(factor, count, dtype, device):
+    logits = (3 * torch.randn(2, 5, 1003, device=device)).to(dtype).requires_grad_()
+    target = torch.randint(1003, (2, 5), device=device).index_fill(1, logits.new_ones(1).long(), -1)
+    wide = logits.double()
+    total = F.cross_entropy(wide.mT, target, ignore_index=-1, reduction="sum")
+    (expected,) = torch.autograd.grad(factor * total / (count or 8), wide)
+    loss = factor * kinds.loss.loss_of_logits(logits, target, count, -1)
+    torch.testing.assert_close(loss.double(), factor * total / (count or 8), rtol=1e-6, atol=0)
+    info = torch.finfo(dtype)
+    rtol, atol = max(1.5 * info.eps, 1e-5), info.smallest_normal * info.eps
+    for keeps in (True, False):
+        (grad,) = torch.autograd.grad(loss, logits, retain_graph=keeps)
+        torch.testing.assert_close(grad.double(), expected, rtol=rtol, atol=atol)
+
+
+def test_higher_and_batched_derivatives_of_given_logits(device):
+    leaf = torch.randn(4, 9, device=device, requires_grad=True)
+    target = torch.tensor([1, -100, 8, 0], device=device)
+
+    def derivatives(loss):
+        (grad,) = torch.autograd.grad(loss(leaf * 2), leaf, create_graph=True)
+        (second,) = torch.autograd.grad(grad.square().sum(), leaf)
+        factors = torch.tensor([1.0, -2.0], device=device)
+        batched = torch.autograd.grad(loss(leaf), leaf, factors, is_grads_batched=True)
+        return grad, second, batched, torch.func.grad(loss)(leaf)
+
+    torch.testing.assert_close(
+        derivatives(lambda z: kinds.loss.loss_of_logits(z, target, None, -100)),
+        derivatives(lambda z: F.cross_entropy(z, target)),
+    )
+
+
+@each_setting
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0)], ids=["mean", "count", "tensor"])
+def test_a_batch_with_every_token_ignored_has_zero_gradients(count, logits, device):
+    for model in pair(device=device, logits=logits):
+        labels = torch.full_like(batch_for(model)["labels"], -100)
+        output, grads = step(model, labels=labels, num_items_in_batch=count)
+        assert output.loss.isnan() and grads and not any(grad.any() for grad in grads.values())
 
 
 def test_only_a_training_call_with_labels_loses_its_logits():

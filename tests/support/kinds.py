@@ -10,10 +10,10 @@ from tests.support import zoo
 from torch_ltmatmul.conversion.kinds import loss, norm, rotation
 
 _CALLERS = {
-    "rms_norm": norm,
-    "rotary": rotation,
-    "cross_entropy": loss,
-    "linear_cross_entropy": loss,
+    "rms_norm": (norm, "rms_norm"),
+    "rotary": (rotation, "rotary"),
+    "cross_entropy": (loss, "loss_of_logits"),
+    "linear_cross_entropy": (loss, "linear_cross_entropy"),
 }
 
 
@@ -30,9 +30,9 @@ def counted():
         return call
 
     with contextlib.ExitStack() as stack:
-        for name, caller in _CALLERS.items():
-            spy = counting(name, getattr(caller, name))
-            stack.enter_context(mock.patch.object(caller, name, spy))
+        for name, (caller, function) in _CALLERS.items():
+            spy = counting(name, getattr(caller, function))
+            stack.enter_context(mock.patch.object(caller, function, spy))
         yield counts
 
 

@@ -124,10 +124,13 @@ def losses(device):
         out = lt.cross_entropy(logits, target, ignore_index=7, reduction="none", **next(options))
         yield out
         yield from torch.autograd.grad(out.sum(), logits)
+        yield from torch.autograd.grad(ops._early_loss(logits, target, target[0], 7), logits)
     factor = torch.tensor(0.5).to(device)
     for dtype, size in itertools.product((BF16, FP16), (5, 2051)):
         yield ops._scale_cast(vector(size, FP32, device), factor, dtype)
         yield ops._scale_cast(vector(size, dtype, device), factor, dtype)
+        ops._scale_in_place(values := vector(size, dtype, device), factor)
+        yield values
 
 
 def heads(device):

@@ -332,24 +332,27 @@ cudaError_t launch_rows(const CrossEntropy& args, const Queue& queue) {
   return cudaGetLastError();
 }
 
+// Few enough that a launch with nothing to do is soon over.
+constexpr int64_t kMostScaleBlocks = 1 << 16;
+
 template <typename From, typename To>
 __global__ void __launch_bounds__(kThreads) scale_cast_kernel(ScaleCast args) {
-  const int64_t start = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kChunk;
   await_previous_kernel();
   const float factor = *args.factor;
-  if (start + kChunk > args.count) {
-    for (int64_t i = start; i < args.count; ++i) {
-      const auto value = static_cast<float>(static_cast<const From*>(args.values)[i]);
-      static_cast<To*>(args.out)[i] = static_cast<To>(value * factor);
-    }
-    return;
-  }
-  Chunk<From, true> loaded;
-  loaded.load({args.values}, 0, {start, kChunk});
-  float values[kChunk];
+  if (factor == 1 && args.out == args.values) return;
+  int64_t start = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kChunk;
+  for (; start + kChunk <= args.count; start += int64_t{gridDim.x} * kThreads * kChunk) {
+    Chunk<From, true> loaded;
+    loaded.load({args.values}, 0, {start, kChunk});
+    float values[kChunk];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) values[i] = loaded[i] * factor;
-  Chunk<To, true>::store(values, {args.out}, 0, {start, kChunk});
+    for (int i = 0; i < kChunk; ++i) values[i] = loaded[i] * factor;
+    Chunk<To, true>::store(values, {args.out}, 0, {start, kChunk});
+  }
+  for (int64_t i = start; i < args.count; ++i) {
+    const auto value = static_cast<float>(static_cast<const From*>(args.values)[i]);
+    static_cast<To*>(args.out)[i] = static_cast<To>(value * factor);
+  }
 }
 
 }  // namespace
@@ -372,8 +375,9 @@ cudaError_t cross_entropy(const CrossEntropy& args, const Queue& queue) {
 cudaError_t scale_cast(const ScaleCast& args, const Queue& queue) {
   return with_type(args.dtype, [&]<typename T>() {
     if constexpr (sizeof(T) == 2) {
+      const int64_t blocks = ceil_div(args.count, int64_t{kThreads} * kChunk);
       return launch(args.wide_values ? scale_cast_kernel<float, T> : scale_cast_kernel<T, T>,
-                    ceil_div(args.count, int64_t{kThreads} * kChunk), kThreads, queue, args);
+                    std::min(blocks, kMostScaleBlocks), kThreads, queue, args);
     } else {
       return cudaErrorInvalidValue;
     }

@@ -31,7 +31,7 @@ struct ScaleCast {
   void* values = nullptr;
   bool wide_values = false;  // otherwise they have the output's type
   const float* factor = nullptr;
-  void* out = nullptr;
+  void* out = nullptr;  // may be the values
   Dtype dtype = Dtype::kBFloat16;
 };
 cudaError_t scale_cast(const ScaleCast& args, const Queue& queue);

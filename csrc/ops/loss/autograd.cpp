@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
@@ -80,18 +81,22 @@ Tensor deferred_gradient(const Tensor& grad_logits, const Tensor& input, const T
   return std::get<1>(gradients).narrow_symint(0, 0, weight.sym_size(0));
 }
 
-// A long input's gradient is scaled where it lies, a slice at a time, if no other backward can
-// follow. A second copy of it would be all that grows with the tokens.
-Tensor scaled_input_gradient(const Tensor& kept, const Tensor& factor, ScalarType dtype) {
-  constexpr int64_t kTokensOfSlice = 8192;
+// A gradient from forward is scaled where it lies, if no other backward can follow. A second copy
+// of it would grow with the tokens.
+Tensor scaled_gradient(const Tensor& kept, const Tensor& factor, ScalarType dtype) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   if (may_be_traced(kept) || kept.scalar_type() != dtype || !kept.is_contiguous() ||
-      rows_of(kept) <= kTokensOfSlice || torch::autograd::get_current_graph_task_keep_graph()) {
+      c10::impl::TorchDispatchModeTLS::any_modes_set() ||
+      torch::autograd::get_current_graph_task_keep_graph()) {
     return call::scale_cast(kept, factor, dtype);
   }
-  for (const Tensor& slice : as_rows(kept).split(kTokensOfSlice)) {
-    slice.copy_(call::scale_cast(slice, factor, dtype));
-  }
+  call::scale_in_place(kept, factor);
   return kept;
+}
+
+// A sum of no tokens, divided by their count, sends back an infinite gradient. Theirs stay zero.
+Tensor unless_all_ignored(const Tensor& grad, const Tensor& target, const Criterion& criterion) {
+  return grad.where(target.ne(criterion.ignore_index).any(), 0);
 }
 
 // Stock losses do not keep the logits, so callers may change them in place. Autograd notices that,
@@ -139,6 +144,46 @@ struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return {
         call::cross_entropy_backward(grads[0], saved[0], saved[1], saved[2], criterion), {}, {}};
+  }
+};
+
+// The sum of the plain losses, for a caller that divides it by `count` and whose own callers may
+// then overwrite the logits. Forward works out the gradient, which backward only has to scale if
+// the quotient's own gradient is not 1.
+struct EarlyLossFunction : torch::autograd::Function<EarlyLossFunction> {
+  static constexpr bool is_traceable = true;
+  enum Saved : uint8_t { kLogits, kTarget, kExpected, kGradient };
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& logits, const Tensor& target,
+                        const Tensor& count, const Criterion& criterion) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const ScalarType dtype = wide(logits.scalar_type());
+    const Tensor expected = logits.scalar_type() == at::kHalf
+                                ? logits.new_full({}, headroom(criterion), dtype)
+                                : count.sum(dtype).clamp_min(1).reciprocal();
+    const auto [losses, gradient] =
+        call::losses_and_gradient(expected, logits, target, criterion.ignore_index);
+    Notes{criterion}.write(ctx);
+    watch_logits(ctx, logits);
+    // Only a higher derivative reads the logits, so they are saved with no check of their version.
+    ctx->save_for_backward({logits.variable_data(), target, expected, gradient});
+    return losses.sum();
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const Criterion criterion = Notes::read(ctx).criterion;
+    const variable_list saved = ctx->get_saved_variables();
+    if (at::GradMode::is_enabled()) {
+      check_logits_unchanged(ctx, grads[0]);
+      const Tensor logits = saved[kLogits].variable_data();
+      torch::autograd::impl::set_gradient_edge(logits,
+                                               torch::autograd::get_current_node()->next_edge(0));
+      return {stock_gradient(grads[0], logits, saved[kTarget], criterion), {}, {}, {}};
+    }
+    const Tensor factor =
+        unless_all_ignored(grads[0], saved[kTarget], criterion) / saved[kExpected];
+    const auto scaled = needs_composition(grads) ? stock_scale_cast : scaled_gradient;
+    return {scaled(saved[kGradient], factor, saved[kGradient].scalar_type()), {}, {}, {}};
   }
 };
 
@@ -203,10 +248,10 @@ struct HeadLossFunction : torch::autograd::Function<HeadLossFunction> {
           call::head_loss(head(), saved[kTarget], notes.criterion, grads[0], wanted);
     } else {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      const Tensor factor =
-          dtype == at::kHalf ? grads[0] * saved[kShare] / headroom(notes.criterion) : grads[0];
+      Tensor factor = unless_all_ignored(grads[0], saved[kTarget], notes.criterion);
+      if (dtype == at::kHalf) factor = factor * saved[kShare] / headroom(notes.criterion);
       const Tensor& of_weight = saved[kGradWeight];
-      if (wanted[0]) grad_input = scaled_input_gradient(saved[kGradInput], factor, dtype);
+      if (wanted[0]) grad_input = scaled_gradient(saved[kGradInput], factor, dtype);
       if (wanted[1] && notes.defers) {
         grad_weight =
             deferred_gradient(of_weight, saved[kInput], saved[kTokens], factor, saved[kWeight]);
@@ -229,6 +274,15 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, int64_t ignore_
   const Tensor losses = is_native(logits) ? CrossEntropyFunction::apply(logits, target, criterion)
                                           : stock_losses(logits, target, criterion);
   return reduced(losses, target, criterion, how);
+}
+
+Tensor early_loss(const Tensor& logits, const Tensor& target, const Tensor& count,
+                  int64_t ignore_index) {
+  if (!needs_tracking(logits) || !is_native(logits) || logits.is_meta() ||
+      c10::impl::TorchDispatchModeTLS::any_modes_set()) {
+    return cross_entropy(logits, target, ignore_index, "sum", 0, 0, 1, std::nullopt);
+  }
+  return EarlyLossFunction::apply(logits, target, count, Criterion{ignore_index});
 }
 
 Tensor tracked_head_loss(const Tensor& input, const Layer& layer, const Tensor& target,
@@ -276,6 +330,7 @@ Tensor cast_linear_cross_entropy(const Tensor& input, const Tensor& weight, cons
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) {
   m.impl("lt_cross_entropy", cross_entropy);
   m.impl("lt_linear_cross_entropy", linear_cross_entropy);
+  m.impl("_early_loss", early_loss);
 }
 TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) {
   m.impl("lt_linear_cross_entropy", cast_linear_cross_entropy<at::kCPU>);

@@ -110,6 +110,20 @@ Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Te
   return all.grad_logits;
 }
 
+TensorPair losses_and_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,
+                               int64_t ignore_index) {
+  const Criterion criterion{ignore_index};
+  check_loss(logits, target, criterion);
+  const Context context(logits.device());
+  const RowOperands all{.logits = logits,
+                        .target = target,
+                        .losses = context.empty(target.sizes(), wide(logits.scalar_type())),
+                        .grad = checked_grad(grad, target, logits.scalar_type()),
+                        .grad_logits = context.empty(logits.sizes(), logits.scalar_type())};
+  for_each_matrix(all, [&](const RowOperands& part) { run_rows(context, part, criterion); });
+  return {all.losses, all.grad_logits};
+}
+
 void multiply_chunk(const Context& context, const ChunkProduct& product) {
   const bool by_rows = context.policy().batch_invariant && !product.sums_tokens;
   Gemm gemm{.a = matrix_of(product.a, by_rows ? Order::kRowMajor : Order::kAny),
@@ -151,25 +165,42 @@ HeadResults head_loss(const Tensor& input, const Tensor& weight, const Tensor& t
                              {product, rows});
 }
 
-Tensor scale_cast(const Tensor& values, const Tensor& factor, ScalarType dtype) {
-  const bool wide_values = values.scalar_type() == at::kFloat;
-  const bool served =
-      is_16_bit(dtype) && (wide_values || values.scalar_type() == dtype) &&
-      values.is_contiguous() && reinterpret_cast<uintptr_t>(values.const_data_ptr()) % 16 == 0 &&
-      factor.scalar_type() == at::kFloat && factor.dim() == 0 && factor.device() == values.device();
-  if (!served) return stock_scale_cast(values, factor, dtype);
-  const Context context(values.device());
-  Tensor out = context.empty(values.sizes(), dtype);
+bool kernel_scales(const Tensor& values, const Tensor& factor, ScalarType dtype) {
+  return is_16_bit(dtype) &&
+         (values.scalar_type() == at::kFloat || values.scalar_type() == dtype) &&
+         values.is_contiguous() && reinterpret_cast<uintptr_t>(values.const_data_ptr()) % 16 == 0 &&
+         factor.scalar_type() == at::kFloat && factor.dim() == 0 &&
+         factor.device() == values.device();
+}
+
+void run_scale_cast(const Context& context, const Tensor& values, const Tensor& factor,
+                    const Tensor& out) {
+  const ScalarType dtype = out.scalar_type();
   lt::require(kernels::scale_cast(
                   {.count = values.numel(),
                    .values = address_of(values),
-                   .wide_values = wide_values,
+                   .wide_values = values.scalar_type() == at::kFloat,
                    .factor = factor.const_data_ptr<float>(),
                    .out = out.mutable_data_ptr(),
                    .dtype = dtype == at::kHalf ? kernels::Dtype::kHalf : kernels::Dtype::kBFloat16},
                   context.queue()),
               "the scale-and-cast kernel");
+}
+
+Tensor scale_cast(const Tensor& values, const Tensor& factor, ScalarType dtype) {
+  if (!kernel_scales(values, factor, dtype)) return stock_scale_cast(values, factor, dtype);
+  const Context context(values.device());
+  Tensor out = context.empty(values.sizes(), dtype);
+  run_scale_cast(context, values, factor, out);
   return out;
+}
+
+void scale_in_place(const Tensor& values, const Tensor& factor) {
+  if (kernel_scales(values, factor, values.scalar_type())) {
+    run_scale_cast(Context(values.device()), values, factor, values);
+  } else {
+    values.mul_(factor);
+  }
 }
 
 }  // namespace
@@ -180,7 +211,9 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("_cross_entropy_forward", cross_entropy_forward);
   m.impl("_cross_entropy_backward", cross_entropy_backward);
   m.impl("_head_loss", head_loss);
+  m.impl("_losses_and_gradient", losses_and_gradient);
   m.impl("_scale_cast", scale_cast);
+  m.impl("_scale_in_place", scale_in_place);
 }
 
 }  // namespace ltmatmul::ops

@@ -79,6 +79,10 @@ TensorPair cross_entropy_forward(const Tensor& logits, const Tensor& target,
 Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Tensor& target,
                               const Tensor& statistics, const Criterion& criterion);
 
+// Both in one pass, for the plain criterion.
+TensorPair losses_and_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,
+                               int64_t ignore_index);
+
 // Each token's loss, and the wanted gradients for `grad`; the others are None. The input's has the
 // `unscaled` dtype and the parameters' the `wide` one. Where the host may wait for the device,
 // ignored tokens are left out of the GEMMs. With `defers`, the logits' gradient stands in for the
@@ -88,6 +92,9 @@ HeadResults head_loss(const Head& head, const Tensor& target, const Criterion& c
 
 // values * factor, rounded once. The factor is wide and has no dimension.
 Tensor scale_cast(const Tensor& values, const Tensor& factor, ScalarType dtype);
+
+// On a GPU a factor of 1 costs no pass over 16-bit values.
+void scale_in_place(const Tensor& values, const Tensor& factor);
 
 }  // namespace call
 

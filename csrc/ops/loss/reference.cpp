@@ -95,6 +95,23 @@ Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Te
   return stock_gradient(grad, logits, target, criterion).contiguous();
 }
 
+TensorPair losses_and_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,
+                               int64_t ignore_index) {
+  const Criterion criterion{ignore_index};
+  check_loss(logits, target, criterion);
+  return {stock_losses(logits, target, criterion),
+          stock_gradient(grad, logits, target, criterion).contiguous()};
+}
+
+void scale_in_place(const Tensor& values, const Tensor& factor) {
+  values.copy_(stock_scale_cast(values, factor, values.scalar_type()));
+}
+
+Tensor stock_early_loss(const Tensor& logits, const Tensor& target, const Tensor& /*count*/,
+                        int64_t ignore_index) {
+  return stock_cross_entropy(logits, target, ignore_index, "sum", 0, 0, 1, std::nullopt);
+}
+
 void multiply_chunk(const ChunkProduct& product) {
   const Tensor a = product.a.to(product.out.scalar_type());
   const Tensor b = product.b.to(product.out.scalar_type());
@@ -314,6 +331,12 @@ Tensor cross_entropy_backward(const Tensor& grad, const Tensor& logits, const Te
             softcap);
 }
 
+TensorPair losses_and_gradient(const Tensor& grad, const Tensor& logits, const Tensor& target,
+                               int64_t ignore_index) {
+  return op_like<ops::losses_and_gradient>("_losses_and_gradient")
+      .call(grad, logits, target, ignore_index);
+}
+
 HeadResults head_loss(const Head& head, const Tensor& target, const Criterion& criterion,
                       const Tensor& grad, Wanted wanted, bool defers) {
   const auto& [ignore_index, label_smoothing, z_loss, scale, softcap] = criterion;
@@ -326,6 +349,10 @@ HeadResults head_loss(const Head& head, const Tensor& target, const Criterion& c
 
 Tensor scale_cast(const Tensor& values, const Tensor& factor, ScalarType dtype) {
   return op_like<scale_cast>("_scale_cast").call(values, factor, dtype);
+}
+
+void scale_in_place(const Tensor& values, const Tensor& factor) {
+  op_like<ops::scale_in_place>("_scale_in_place").call(values, factor);
 }
 
 }  // namespace call
@@ -355,6 +382,12 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
     define(m, schema.c_str());
   }
   define(m, "_scale_cast(Tensor values, Tensor factor, ScalarType dtype) -> Tensor");
+  // These serve eager calls alone.
+  m.def("_early_loss(Tensor logits, Tensor target, Tensor count, int ignore_index) -> Tensor");
+  m.def(
+      "_losses_and_gradient(Tensor grad, Tensor logits, Tensor target, int ignore_index) "
+      "-> (Tensor losses, Tensor grad_logits)");
+  m.def("_scale_in_place(Tensor(a!) values, Tensor factor) -> ()");
 }
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CPU, m) {
@@ -363,7 +396,9 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, CPU, m) {
   m.impl("_cross_entropy_forward", cross_entropy_forward);
   m.impl("_cross_entropy_backward", cross_entropy_backward);
   m.impl("_head_loss", head_loss);
+  m.impl("_losses_and_gradient", losses_and_gradient);
   m.impl("_scale_cast", stock_scale_cast);
+  m.impl("_scale_in_place", scale_in_place);
 }
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
@@ -376,6 +411,7 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
 }
 
 LTMATMUL_IMPL_COMPOSED(m, m.impl("lt_cross_entropy", stock_cross_entropy);
+                       m.impl("_early_loss", stock_early_loss);
                        m.impl("lt_linear_cross_entropy", stock_linear_cross_entropy))
 
 }  // namespace ltmatmul::ops

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._libraries import is_transformers_model
+from ..._library import ops
 from ...functional import cross_entropy, linear_cross_entropy
 from .pending import Pending, computed
 from .probing import DTYPES, drawing
@@ -88,6 +89,20 @@ def _fits(logits: Any, labels: Any, vocab_size: int) -> bool:
     return is_whole and labels.dtype == torch.int64
 
 
+def loss_of_logits(logits: Tensor, target: Tensor, count: Any, ignore_index: int) -> Tensor:
+    """The losses' sum over `count`. Like stock's, it lets its caller overwrite the logits."""
+    if count is None:
+        count = target.ne(ignore_index).sum()
+    elif not isinstance(count, Tensor):
+        count = logits.new_full((), count, dtype=torch.float32)
+    if logits.requires_grad and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        total: Tensor = ops._early_loss(logits, target, count, ignore_index)
+    else:
+        total = cross_entropy(logits, target, ignore_index=ignore_index, reduction="sum")
+    quotient: Tensor = total / count
+    return quotient
+
+
 def causal_loss(
     logits: Any,
     labels: Any,
@@ -109,24 +124,23 @@ def causal_loss(
     if shift_labels is None:
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     target = target.reshape(logits.shape[:-1]).to(logits.device)
-    reduction: Any = "mean" if num_items_in_batch is None else "sum"
-    if is_pending:
-        parameters, cap = logits.head._parameters, logits.cap
-        loss = linear_cross_entropy(
-            logits.input,
-            parameters["weight"],
-            target,
-            parameters["bias"],
-            ignore_index=ignore_index,
-            reduction=reduction,
-            scale=logits.scale if cap is None else logits.scale * cap,
-            softcap=cap,
-        )
-    else:
-        loss = cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+    count = num_items_in_batch
+    if isinstance(count, Tensor):
+        count = count.to(logits.device)
+    if not is_pending:
+        return loss_of_logits(logits, target, count, ignore_index)
+    parameters, cap = logits.head._parameters, logits.cap
+    loss = linear_cross_entropy(
+        logits.input,
+        parameters["weight"],
+        target,
+        parameters["bias"],
+        ignore_index=ignore_index,
+        reduction="mean" if count is None else "sum",
+        scale=logits.scale if cap is None else logits.scale * cap,
+        softcap=cap,
+    )
+    return loss if count is None else loss / count
 
 
 def make_property(stock: type[nn.Module], name: str) -> Any:
