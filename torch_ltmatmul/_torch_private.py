@@ -68,6 +68,14 @@ def without_python_frame(overload: Any) -> Any:
     return getattr(overload, "_op", overload)
 
 
+_HAS_VERSION = _find("torch:Tensor._version", "q, k and v do not share their input") is not None
+
+
+def version_of(tensor: torch.Tensor) -> object:
+    """It is equal from one call to the next only if nothing has written into the tensor."""
+    return tensor._version if _HAS_VERSION else object()
+
+
 def _no_frozen_layers() -> Any:
     raise RuntimeError(_message(_WITHOUT_SUBCLASSES, "frozen layers cannot be made or run"))
 

@@ -12,7 +12,8 @@ from torch_ltmatmul._ops import OPS, OVERLOADS
 def test_each_op_on_tensors_has_one_row():
     schemas = (s for s in torch._C._jit_get_all_schemas() if s.name.startswith("torch_ltmatmul::"))
     on_tensors = [s.name for s in schemas if any("Tensor" in str(a.type) for a in s.arguments)]
-    never_traced = {"torch_ltmatmul::_pad"}  # a CUDA kernel alone, for tests and benchmarks
+    eager = "_pad", "_early_loss", "_losses_and_gradient", "_scale_in_place", "_sibling_linear"
+    never_traced = {f"torch_ltmatmul::{name}" for name in eager}
     assert sorted(op.name() for op in OVERLOADS) == sorted(set(on_tensors) - never_traced)
 
 

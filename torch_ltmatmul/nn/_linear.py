@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._choices import check_choice
 from ..activations import Activation, checked_name
 from ..functional import SCALINGS, Scaling, linear, linear_fp8
+from ._siblings import scope, sibling_linear
 
 _GRAD_DTYPES = (None, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -22,7 +24,12 @@ class Linear(nn.Linear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if not is_dynamo_compiling() and scope.last:
+            out = sibling_linear(input, weight, bias)
+            if out is not None:
+                return out
+        return linear(input, weight, bias)
 
 
 class Float8Linear(nn.Linear):
@@ -63,10 +70,15 @@ class Float8Linear(nn.Linear):
         self.fast_accum = fast_accum
 
     def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not is_dynamo_compiling() and scope.last and is_default_float8(self, self.scaling):
+            out = sibling_linear(input, weight, bias, self.scaling)
+            if out is not None:
+                return out
         return linear_fp8(
             input,
-            self.weight,
-            self.bias,
+            weight,
+            bias,
             scaling=self.scaling,
             grad_dtype=self.grad_dtype,
             fast_accum=self.fast_accum,

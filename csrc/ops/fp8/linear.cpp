@@ -63,11 +63,16 @@ CheckedLinearFp8::CheckedLinearFp8(const LinearFp8Args& args)
                     describe(input_scale));
 }
 
-Tensor quantized_forward(const CheckedLinearFp8& checked, KeptLayer* kept) {
+Tensor quantized_forward(const CheckedLinearFp8& checked, KeptLayer* kept, CastResult* shared) {
   const auto& [input, layer, residual, settings, input_scale, weight_scale] = checked;
   const bool training = kept != nullptr;
   const bool tracks_input = training && input.requires_grad();
-  const CastResult cast = cast_input(checked, training && layer.trained_weight.requires_grad());
+  const bool transposed = training && layer.trained_weight.requires_grad();
+  CastResult own;
+  CastResult& cast = shared != nullptr ? *shared : own;
+  if (!(transposed ? cast.transposed : cast.straight).data.defined()) {
+    cast = cast_input(checked, transposed);
+  }
   Fp8Gemm gemm = forward_gemm(input, cast, layer, weight_scale, settings, kept, tracks_input);
   gemm.residual = residual;
   gemm.activation = settings.activation;

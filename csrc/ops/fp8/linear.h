@@ -48,8 +48,10 @@ struct CheckedLinearFp8 {
   Tensor input_scale, weight_scale;  // float32, in the natural layout
 };
 
-// Casts both operands. With `kept`, it also makes what the tracked gradients will need.
-Tensor quantized_forward(const CheckedLinearFp8& checked, KeptLayer* kept = nullptr);
+// Casts both operands. With `kept`, it also makes what the tracked gradients will need. A
+// `shared` cast of the input is used if it is enough, and otherwise replaced.
+Tensor quantized_forward(const CheckedLinearFp8& checked, KeptLayer* kept = nullptr,
+                         CastResult* shared = nullptr);
 
 // Leaves the input as it is. The result still lacks the residual and the cast to out_dtype.
 Tensor weight_only_forward(const CheckedLinearFp8& checked);

@@ -1,6 +1,7 @@
 """Gives a copy of a method other globals, in which the rotary function is ours.
 
-The library's own globals stay as they are, so other instances of the class notice nothing.
+The library's own globals stay as they are, so other instances of the class notice nothing. The
+projections that the copy calls are siblings.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch.compiler import is_compiling
 
 from ..._classes import Method
 from ..._torch_private import has_global_hooks, is_intercepted
+from ...nn._siblings import as_siblings
 from .patches import WATCH, Watch, global_names, instructions, is_unpatched, passing_for, watch
 from .rotation import Rotation, recognise, rotate
 
@@ -154,7 +156,7 @@ def make_method(stock: type[nn.Module], name: str) -> Method:
             return current(self, *args, **kwargs)
         if not is_unpatched(rebound.watched):
             rebound.refresh()
-        return rebound.copy(self, *args, **kwargs)
+        return as_siblings(rebound.copy, self, *args, **kwargs)
 
     watched = ((partial(getattr, stock), name, recognised),)
     vars(passing_for(recognised, method)).update({WATCH: watched, "_lt_rebound": rebound})
