@@ -24,6 +24,7 @@ FP8, FP8_ROW, FP8_BLOCK = "FP8 tensor", "FP8 row", "FP8 block"
 TORCHAO = TORCHAO_SAME, TORCHAO_ALL = "torchao on our layers", "torchao on all but the head"
 COMPILED, LAYERWISE, LIGER = "compile", "layer-wise compile", "Liger-Kernel"
 NO_LOGITS, OURS_COMPILED = "converted, logits=False", "converted and compiled"
+OURS_LAYERWISE = "converted and compiled layer-wise"
 PEERS = (STOCK, STOCK_TANH, *TORCHAO, COMPILED, LAYERWISE, LIGER)
 
 
@@ -55,6 +56,10 @@ def _compile_layers(module: Any) -> None:
     module.loss_function = torch.compile(module.loss_function, dynamic=False)
 
 
+def _convert_and_compile_layers(module: nn.Module) -> None:
+    _compile_layers(lt.convert(module))
+
+
 def _patch_with_liger(module: Any) -> None:
     """This changes globals of transformers, so it is for a process of its own."""
     patches = import_module("liger_kernel.transformers")
@@ -77,6 +82,7 @@ RECIPES = {
     LIGER: Recipe(_patch_with_liger),
     NO_LOGITS: Recipe(_without_logits),
     OURS_COMPILED: Recipe(_convert),
+    OURS_LAYERWISE: Recipe(_convert_and_compile_layers),
     FP8: Recipe(partial(_convert, fp8="tensor")),
     FP8_ROW: Recipe(partial(_convert, fp8="row")),
     FP8_BLOCK: Recipe(partial(_convert, fp8="block")),

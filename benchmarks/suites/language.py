@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from functools import partial
 
-from ..contenders import COMPILED, FP8, LAYERWISE, LIGER, NO_LOGITS, OURS, OURS_COMPILED
+from ..contenders import (
+    COMPILED,
+    FP8,
+    LAYERWISE,
+    LIGER,
+    NO_LOGITS,
+    OURS,
+    OURS_COMPILED,
+    OURS_LAYERWISE,
+)
 from ..environment import installed_version
 from ..model_tables import ModelTables, label
 from ..models import LANGUAGE_MODELS, MODELS, Model
@@ -12,34 +21,52 @@ from ..report import Report
 from ..timer import Timer
 from ..worker import Worker
 
-# Our variants with their targets over the faster compile. Few take turns at once, for memory.
-RACES = ({OURS: 1.0, NO_LOGITS: 1.04}, {OURS_COMPILED: 1.02, FP8: 1.18})
+# Our variants with their targets over the faster compile.
+GOALS = {OURS: 1.0, NO_LOGITS: 1.04, FP8: 1.18}
+# Compiled, ours is held against the stock model compiled in the same way.
+COMPILED_ALIKE = {LAYERWISE: OURS_LAYERWISE, COMPILED: OURS_COMPILED}
+WHEN_COMPILED = 1.02
 OVER_LIGER = 1.1
 MEMORY_WITHOUT_LOGITS = 0.9
 WITH_FP8 = ("llama3",)  # Qwen3's layers are too small to get it
 
 
 def _measure(
-    timer: Timer, tables: ModelTables, model: Model, workers: Mapping[str, Worker]
+    timer: Timer, tables: ModelTables, model: Model, workers: Mapping[str, Worker], listed: bool
 ) -> None:
+    """Two variants race at a time, and one that is done makes room for the others."""
     report = tables.report
+
+    def duel(peer: str, variant: str, goal: float) -> None:
+        if peer in workers and variant in workers:
+            case = label(model, variant)
+            table = report.table(f"{case} against {peer}, wall time", live=True)
+            race(timer, table, model, workers, (peer, variant))
+            report.at_least(goal, f"{case} vs {peer}", [table.cell(case, f"vs {peer}")])
+
+    def finish(variant: str) -> None:
+        if variant in workers:
+            if workers[variant].alive:
+                tables.add_kernels(
+                    model, variant, partial(workers[variant].call, "kernels"), listed
+                )
+            workers[variant].close()
+
     for variant, worker in workers.items():
         if worker.alive:
             tables.add_step(model, variant, partial(worker.call, "examine"))
+    duel(LIGER, OURS, OVER_LIGER)
+    finish(LIGER)
     table = report.table(f"{model.title}: the two ways to compile, wall time", live=True)
     race(timer, table, model, workers, (COMPILED, LAYERWISE))
     best = min((COMPILED, LAYERWISE), key=lambda way: table.cell(label(model, way), "ms") or 1e9)
-
-    workers[LAYERWISE if best == COMPILED else COMPILED].close()  # the races need its memory
-    rounds = [(best, goals) for goals in RACES]
-    rounds += [(LIGER, {OURS: OVER_LIGER})] if LIGER in workers else []
-    for peer, goals in rounds:
-        ours = [variant for variant in goals if variant in workers]
-        table = report.table(f"{model.title} against {peer}, wall time", live=True)
-        race(timer, table, model, workers, (peer, *ours))
-        for variant in ours:
-            case = label(model, variant)
-            report.at_least(goals[variant], f"{case} vs {peer}", [table.cell(case, f"vs {peer}")])
+    for variant, goal in GOALS.items():
+        duel(best, variant, goal)
+        finish(variant)
+    for peer, variant in COMPILED_ALIKE.items():
+        duel(peer, variant, WHEN_COMPILED)
+        finish(peer)
+        finish(variant)
     own, other = (tables.steps.cell(label(model, each), "peak GiB") for each in (NO_LOGITS, best))
     what = f"{label(model, NO_LOGITS)}: peak memory, over {best}'s"
     report.at_most(MEMORY_WITHOUT_LOGITS, what, [own and other and own / other])
@@ -59,7 +86,7 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     if timer.quick or installed_version("transformers") is None:
         report.skip("language models", "they need transformers, and a run that is not quick")
         return
-    names = [COMPILED, LAYERWISE, OURS, NO_LOGITS, OURS_COMPILED]
+    names = [COMPILED, LAYERWISE, OURS, NO_LOGITS, OURS_COMPILED, OURS_LAYERWISE]
     if installed_version("liger-kernel") is None:
         report.skip(LIGER, "it is not installed")
     else:
@@ -75,8 +102,4 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     with started(timer, tables, {**LANGUAGE_MODELS, "gpt2": MODELS["gpt2"]}, variants) as workers:
         _measure_gpt2(timer, tables, workers["gpt2"])
         for name, model in LANGUAGE_MODELS.items():
-            _measure(timer, tables, model, workers[name])
-            for variant, worker in workers[name].items():
-                if worker.alive and variant in (LAYERWISE, OURS, NO_LOGITS, FP8):
-                    tables.add_kernels(model, variant, partial(worker.call, "kernels"), kernels)
-                worker.close()
+            _measure(timer, tables, model, workers[name], kernels)
