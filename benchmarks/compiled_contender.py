@@ -35,11 +35,19 @@ class CompiledContender(Contender):
             try:
                 self.step()
             finally:
+                self.module.cpu()  # all the variants' weights would leave no room for a step
                 self.rest()
+        self._device: torch.device | None = device
         self._seconds = time.perf_counter() - start
         print(f"Compiled {label(model, variant)} in {self._seconds:.0f} s", file=sys.stderr)
 
+    def _fetch_weights(self) -> None:
+        if self._device is not None:
+            self.module.to(self._device)
+            self._device = None
+
     def examine(self) -> Cells:
+        self._fetch_weights()
         cells = super().examine()
         graphs = import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"]
         self.rest()
@@ -52,6 +60,7 @@ class CompiledContender(Contender):
             for _ in range(count):
                 self.step()
 
+        self._fetch_weights()
         with collector_paused():
             return host_clock([turn])[0]
 

@@ -26,6 +26,7 @@ GOALS = {OURS: 1.0, NO_LOGITS: 1.04, FP8: 1.18}
 # Compiled, ours is held against the stock model compiled in the same way.
 COMPILED_ALIKE = {LAYERWISE: OURS_LAYERWISE, COMPILED: OURS_COMPILED}
 WHEN_COMPILED = 1.02
+VARIANTS = (COMPILED, LAYERWISE, OURS, NO_LOGITS, OURS_COMPILED, OURS_LAYERWISE)
 OVER_LIGER = 1.1
 MEMORY_WITHOUT_LOGITS = 0.9
 WITH_FP8 = ("llama3",)  # Qwen3's layers are too small to get it
@@ -57,9 +58,10 @@ def _measure(
             tables.add_step(model, variant, partial(worker.call, "examine"))
     duel(LIGER, OURS, OVER_LIGER)
     finish(LIGER)
+    ways = [way for way in COMPILED_ALIKE if way in workers]
     table = report.table(f"{model.title}: the two ways to compile, wall time", live=True)
-    race(timer, table, model, workers, (COMPILED, LAYERWISE))
-    best = min((COMPILED, LAYERWISE), key=lambda way: table.cell(label(model, way), "ms") or 1e9)
+    race(timer, table, model, workers, ways)
+    best = min(ways, key=lambda way: table.cell(label(model, way), "ms") or 1e9)
     for variant, goal in GOALS.items():
         duel(best, variant, goal)
         finish(variant)
@@ -86,7 +88,7 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     if timer.quick or installed_version("transformers") is None:
         report.skip("language models", "they need transformers, and a run that is not quick")
         return
-    names = [COMPILED, LAYERWISE, OURS, NO_LOGITS, OURS_COMPILED, OURS_LAYERWISE]
+    names = list(VARIANTS)
     if installed_version("liger-kernel") is None:
         report.skip(LIGER, "it is not installed")
     else:
