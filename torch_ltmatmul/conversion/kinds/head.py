@@ -4,7 +4,6 @@ import inspect
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from ..._libraries import has_foreign_forward, is_only_placed, moves_input
 from ..._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ...nn import Linear
 from .loss import causal_loss
-from .patches import passing_for
+from .patches import names_in, passing_for
 from .pending import Pending, computed
 
 HEAD = "_lt_head"  # in a model's __dict__: the name of the child that gives the logits, or ""
@@ -23,8 +22,7 @@ HEAD = "_lt_head"  # in a model's __dict__: the name of the child that gives the
 
 def head_name(model: Any) -> str:
     """Pending logits stay in the `forward` that takes the loss, and out of autograd functions."""
-    body = inspect.unwrap(type(model).forward)
-    names = body.__code__.co_names if isinstance(body, FunctionType) else ()
+    names = names_in(type(model).forward)
     if "loss_function" in names and "apply" not in names:
         with suppress(NotImplementedError, AttributeError):  # models without a head
             head = model.get_output_embeddings()

@@ -2,8 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch.compiler import is_compiling
 from ..._libraries import is_transformers_model
 from ..._library import ops
 from ...functional import cross_entropy, linear_cross_entropy
+from .patches import names_in
 from .pending import Pending, computed
 from .probing import DTYPES, drawing
 
@@ -63,17 +62,12 @@ def _is_stock_loss(function: object) -> bool:
     )
 
 
-def _names_in_forward(kind: type) -> Iterator[str]:
-    """The attributes and globals that the `forward` of `kind` or of a base mentions."""
-    for base in kind.__mro__:
-        body = inspect.unwrap(vars(base).get("forward", object))
-        if isinstance(body, FunctionType):
-            yield from body.__code__.co_names
-
-
 def has_causal_loss(model: Any) -> bool:
     kind = type(model)
-    if not is_transformers_model(model) or "loss_function" not in _names_in_forward(kind):
+    names = (name for base in kind.__mro__ for name in names_in(vars(base).get("forward")))
+    if not is_transformers_model(model) or "loss_function" not in names:
+        "loss_function" not in names_in(f) for f in forwards
+    ):
         return False
     _check_library()
     is_property = isinstance(inspect.getattr_static(kind, "loss_function"), property)

@@ -27,6 +27,12 @@ def global_names(function: FunctionType) -> list[str]:
     return list(dict.fromkeys(each.argval for each in loads))
 
 
+def names_in(function: Any) -> tuple[str, ...]:
+    """The attributes and globals that the body of `function` mentions."""
+    body = unwrap(function)
+    return body.__code__.co_names if isinstance(body, FunctionType) else ()
+
+
 def writes_in_place(function: object) -> bool:
     """Whether the body of `function` has `x += y` or the like, `x[i] = y`, or `x.add_(y)`."""
     body = unwrap(function) if callable(function) else None
