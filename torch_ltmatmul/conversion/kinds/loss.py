@@ -66,8 +66,6 @@ def has_causal_loss(model: Any) -> bool:
     kind = type(model)
     names = (name for base in kind.__mro__ for name in names_in(vars(base).get("forward")))
     if not is_transformers_model(model) or "loss_function" not in names:
-        "loss_function" not in names_in(f) for f in forwards
-    ):
         return False
     _check_library()
     is_property = isinstance(inspect.getattr_static(kind, "loss_function"), property)
