@@ -12,7 +12,7 @@ from ..contenders import (
     LAYERWISE,
     LIGER,
     NO_LOGITS,
-    NO_LOGITS_LAYERWISE,
+    OURS_LAYERWISE,
     STOCK,
 )
 from ..environment import installed_version
@@ -47,8 +47,8 @@ def _examine(tables: ModelTables, model: Model, workers: Workers) -> None:
 def _against_compile(timer: Timer, tables: ModelTables, rank: int, workers: Workers) -> None:
     model, report = ADAPTED_MODELS[rank], tables.report
     peers = [peer for peer in (LAYERWISE, COMPILED) if peer in workers]
-    table = _race(timer, report, model, workers, *peers, NO_LOGITS, NO_LOGITS_LAYERWISE)
-    for variant, goal in (NO_LOGITS, OVER_COMPILE[rank]), (NO_LOGITS_LAYERWISE, 1.0):
+    table = _race(timer, report, model, workers, *peers, NO_LOGITS, OURS_LAYERWISE)
+    for variant, goal in (NO_LOGITS, OVER_COMPILE[rank]), (OURS_LAYERWISE, 1.0):
         if variant in workers:
             ratios = [table.cell(label(model, variant), f"vs {peer}") for peer in peers]
             report.at_least(goal, f"{label(model, variant)} vs the faster compile", ratios)
@@ -98,7 +98,7 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     if timer.quick or not all(map(installed_version, ("transformers", "peft"))):
         report.skip("LoRA models", "they need transformers, PEFT, and a run that is not quick")
         return
-    names = [STOCK, LAYERWISE, COMPILED, NO_LOGITS, NO_LOGITS_LAYERWISE, *FROZEN]
+    names = [STOCK, LAYERWISE, COMPILED, NO_LOGITS, OURS_LAYERWISE, *FROZEN]
     if installed_version("liger-kernel") is None:
         report.skip(LIGER, "it is not installed")
     else:
@@ -119,7 +119,7 @@ def run(timer: Timer, report: Report, kernels: bool = False) -> None:
         _examine(tables, model, all_of_16)
         _frozen(timer, report, model, all_of_16)
         _against_compile(timer, tables, 16, all_of_16)
-        _close(all_of_16, COMPILED, NO_LOGITS_LAYERWISE)
+        _close(all_of_16, COMPILED, OURS_LAYERWISE)
         _against_eager(timer, report, model, all_of_16)
         _close(all_of_16, STOCK, LIGER)
         _checkpoint(timer, tables, model, all_of_16)

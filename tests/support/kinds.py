@@ -11,12 +11,12 @@ from torch_ltmatmul.conversion import adapters
 from torch_ltmatmul.conversion.kinds import loss, norm, rotation
 
 _CALLERS = {
-    "rms_norm": norm,
-    "rotary": rotation,
-    "cross_entropy": loss,
-    "linear_cross_entropy": loss,
-    "lora_linear": adapters,
-    "lora_block": adapters,
+    "rms_norm": (norm, "rms_norm"),
+    "rotary": (rotation, "rotary"),
+    "cross_entropy": (loss, "loss_of_logits"),
+    "linear_cross_entropy": (loss, "linear_cross_entropy"),
+    "lora_linear": (adapters, "lora_linear"),
+    "lora_block": (adapters, "lora_block"),
 }
 
 
@@ -33,9 +33,9 @@ def counted():
         return call
 
     with contextlib.ExitStack() as stack:
-        for name, caller in _CALLERS.items():
-            spy = counting(name, getattr(caller, name))
-            stack.enter_context(mock.patch.object(caller, name, spy))
+        for name, (caller, function) in _CALLERS.items():
+            spy = counting(name, getattr(caller, function))
+            stack.enter_context(mock.patch.object(caller, function, spy))
         yield counts
 
 
