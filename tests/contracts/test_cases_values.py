@@ -104,7 +104,7 @@ def test_alpha_scales_an_fp8_product_and_not_the_bias(device):
         assert_equal(lt.Plan(a, b, "bias", **inputs)(a, b, **inputs).out, 15 * ones)
 
 
-@each(TRAINABLE)
+@each([form for form in FORMS if "bias" in form.trains])
 def test_the_bias_gradient_of_one_output_counts_the_tokens(form, device):
     for m, k in ((13824, 400 if device == "cuda" else 24), (1, 400), (13824, 1)):
         operands = lossless_operands((m,), k, 1, device, FP32)

@@ -10,7 +10,8 @@ from torch import nn
 
 import torch_ltmatmul as lt
 from tests.support.fp8 import SCALINGS, WEIGHT_GROUPS, ternary
-from tests.support.oracle import stock_linear
+from tests.support.oracle import ACTIVATIONS, stock_linear
+from torch_ltmatmul.functional import LoraLayer, lora_block
 
 EPILOGUE_OF = {"none": "bias", "relu": "relu_bias", "gelu_tanh": "gelu_bias"}
 
@@ -51,6 +52,23 @@ def _packed_gated_mlp(weight, bias, activation="none", *, fp8=None):
 
     down = _identity(weight)
     return layer
+
+
+def _adapter(weight):
+    """One that adds nothing, so that its layer stays exact."""
+    return weight.new_zeros(2, weight.shape[1]), weight.new_ones(len(weight), 2)
+
+
+def _lora_linear(weight, bias, activation="none"):
+    layer = partial(lt.lora_linear, weight=weight, bias=bias)
+    lora_a, lora_b = _adapter(weight)
+    return lambda input: ACTIVATIONS[activation](layer(input, lora_a=lora_a, lora_b=lora_b))
+
+
+def _lora_block(weight, bias, activation="none"):
+    bases = (weight, bias), (_identity(weight), None)
+    layers = [LoraLayer(*base, *_adapter(base[0])) for base in bases]
+    return lambda input: lora_block("mlp", input, layers, activation)
 
 
 def _matmul(weight, bias, activation="none", *, scaling=None, planned=False):
@@ -97,6 +115,8 @@ FORMS = [
     Form("mlp", _mlp),
     Form("gated_mlp", _gated_mlp),
     Form("packed_gated_mlp", _packed_gated_mlp),
+    Form("lora_linear", _lora_linear, trains=("input",)),
+    Form("lora_block", _lora_block, trains=("input",)),
     MATMUL,
     *_in_fp8("linear_fp8", partial(_function, lt.linear_fp8), "scaling", WEIGHT_GROUPS),
     *_in_fp8("mlp", _mlp, "fp8", SCALINGS),

@@ -137,7 +137,7 @@ def make_case(
     dropout=0.0,
     **fields,
 ):
-    """`ranks`, `alpha` and `dropout` may be tuples, for each layer. A rank of None is no adapter."""
+    """`ranks`, `alpha` and `dropout` may be tuples, one for each layer. Rank None is no adapter."""
     first = (2 * hidden if kind == "packed_gated_mlp" else hidden, k)
     sizes = [first] if kind == "linear" else [*[first] * (len(STREAMS[kind]) - 1), (k, hidden)]
 

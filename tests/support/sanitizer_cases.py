@@ -130,6 +130,28 @@ def losses(device):
         yield ops._scale_cast(vector(size, dtype, device), factor, dtype)
 
 
+def adapters(device):
+    seed = torch.tensor([5]).to(device)
+    for dtype, form in itertools.product(DTYPES, FORMS):
+        x = matrix(form, dtype, device)
+        yield ops._lora_dropout(x, seed, 1, 0.5, x if dtype == BF16 else None)
+        factors = [matrix((*form[:2], 0, form[3]), FP32, device)] * 3
+        yield from ops._lora_factors(factors, dtype, True)
+    # Of each kind of block: its number, how many halves its first layer has, and whether it has up.
+    kinds = itertools.cycle(((1, 1, False), (2, 1, True), (3, 2, False)))
+    sizes = ((1, 8), (37, 264), (133, 136), (16, 256))
+    for dtype, rank, (rows, width) in itertools.product((BF16, FP16), (3, 16, 17, 64), sizes):
+        kind, halves, has_up = next(kinds)
+        shapes = (rows, halves * width), (rows, rank), (halves * width, rank), (rank, width)
+        first, low, b, a, grad = (
+            matrix((*s, 0, 0), dtype, device) for s in (*shapes, (rows, width))
+        )
+        up = (first, low, b) if has_up else (None,) * 3
+        hidden = first, low, b, *up, a, seed, 2, 0.1 * (rank % 2), kind, 4, dtype == BF16
+        yield from ops._lora_hidden(*hidden, 0.5)
+        yield from ops._lora_hidden_backward(*hidden, grad, low, 0.5, 2.0, dtype == BF16, 0)
+
+
 def heads(device):
     """The row kernel writes in place, and uses shared memory, only behind a GEMM."""
     for dtype, classes in itertools.product((BF16, FP32), (8, 131, 120_011)):
@@ -164,7 +186,7 @@ def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
     with_gemms = (around_gemms, heads) if gemms else ()
-    for cases in (pointwise, casts, decoding, norms, losses, *with_gemms):
+    for cases in (pointwise, casts, decoding, norms, losses, adapters, *with_gemms):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()
