@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -153,16 +152,21 @@ def test_opcheck(device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rank", "dropout"), [("linear", 4, 0.1), ("gated_mlp", 4, 0.0), ("gated_mlp", 72, 0.1)]
+    ("kind", "rank", "dropout"),
+    [
+        ("gated_mlp", 4, (0.0, 0.0, 0.1)),
+        pytest.param("gated_mlp", 72, 0.1, marks=pytest.mark.gpu),
+        pytest.param("linear", 4, 0.1, marks=pytest.mark.gpu),
+    ],
+    ids=str,
 )
 def test_one_compilation_serves_every_token_count(device, kind, rank, dropout):
     case = make_case(kind, device, ranks=rank, factors=FP32, dropout=dropout)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(Case.ours, backend=counter, dynamic=True, fullgraph=True)
+    compiled = torch.compile(Case.ours, backend="aot_eager", dynamic=True, fullgraph=True)
     for tokens in (17, 32, 100):
         case = case._replace(input=torch.randn(tokens, 24, dtype=BF16, device=device))
-        assert_equal(*(results(run, case, autocast=BF16) for run in (compiled, Case.ours)))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if tokens == 17 else "fail_on_recompile"):
+            assert_equal(*(results(run, case, autocast=BF16) for run in (compiled, Case.ours)))
 
 
 def test_a_compiler_does_not_merge_two_calls_with_dropout(device):
