@@ -21,7 +21,7 @@ from tests.support.oracle import DTYPES, SMOOTH, assert_equal, name_of, offset_c
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_block = pytest.mark.parametrize("kind", BLOCKS)
-# Up to rank 64, a 16-bit block's adapters go into the activation's pass.
+# Up to rank 32, a 16-bit block's adapters go into the activation's pass.
 each_route = pytest.mark.parametrize("rank", [8, 72])
 
 
@@ -33,7 +33,7 @@ def test_each_dtype(device, kind, dtype, dropout):
 
 
 @each_kind
-@pytest.mark.parametrize("rank", [1, 3, 4, 16, 17, 32, 50, 64, 65, 128])
+@pytest.mark.parametrize("rank", [1, 3, 4, 16, 17, 32, 33, 64, 128])
 def test_any_rank(device, kind, rank):
     check_case(make_case(kind, device, ranks=rank, factors=FP32, tokens=(70,)), autocast=BF16)
 
@@ -208,7 +208,8 @@ def test_without_gradients_the_values_are_the_same(device, kind):
         (1031, 776, 16),
         (4100, 8192, 16),
         (515, 2056, 31),
-        (2050, 1288, 64),
+        (2050, 1288, 32),
+        (300, 4104, 64),
         (40, 70000, 7),
     ],
 )

@@ -140,7 +140,7 @@ def adapters(device):
     # Of each kind of block: its number, how many halves its first layer has, and whether it has up.
     kinds = itertools.cycle(((1, 1, False), (2, 1, True), (3, 2, False)))
     sizes = ((1, 8), (37, 264), (133, 136), (16, 256))
-    for dtype, rank, (rows, width) in itertools.product((BF16, FP16), (3, 16, 17, 64), sizes):
+    for dtype, rank, (rows, width) in itertools.product((BF16, FP16), (3, 16, 17, 32), sizes):
         kind, halves, has_up = next(kinds)
         shapes = (rows, halves * width), (rows, rank), (halves * width, rank), (rank, width)
         first, low, b, a, grad = (

@@ -22,11 +22,11 @@ __global__ void __launch_bounds__(kThreads) dropout_kernel(Dropout args, Tiling 
         return loaded;
       },
       [&](int64_t row, const Loaded& loaded) {
-        const unsigned kept = mask.at(row, place.column);
+        const Kept kept = mask.at(row, place.column);
         Wide<T> values[kChunk];
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
-          values[i] = loaded.input[i] * ((kept >> i & 1U) != 0 ? 1.0F : 0.0F) + loaded.addend[i];
+          values[i] = loaded.input[i] * (kept[i] ? 1.0F : 0.0F) + loaded.addend[i];
         }
         C::store(values, args.out, row, place);
       });

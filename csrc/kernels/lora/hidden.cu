@@ -28,13 +28,15 @@ template <int kRank, bool kBackward>
 struct Shared {
   static constexpr int kOperands = kBackward ? 3 : 2;
   static constexpr int kRowSums = kBackward ? 2 : 1;
-  static constexpr int kStages = 2;
-  static constexpr int kBlocks = kRank <= (kBackward ? 16 : 32) ? 2 : 1;  // on an SM at once
+  static constexpr int kStages = 1;
+  static constexpr int kBlocks = kRank <= 16 || !kBackward ? 2 : 1;  // on an SM at once
 
   uint4 ring[kStages][kOperands][2][kThreads];  // each thread has slots of its own
-  float4 row_sums[kWarps][kRowSums * kRank / 8][32];
   uint16_t factors[3][kRank][kColumns + kSkew];
-  uint16_t lows[kOperands][kStep][kRank + kSkew];
+
+  // Steps take turns with two of each, so that one barrier a step is enough.
+  float4 row_sums[2][kWarps][kRowSums * kRank / 8][32];
+  uint16_t lows[2][kOperands][kStep][kRank + kSkew];
 };
 
 // A lane's part of a step: four pairs of columns, in row lane / 4 and then 8 rows further down.
@@ -54,9 +56,24 @@ __device__ Packed packed(const Values& values) {
   return result;
 }
 
-// `kept` has a bit for each of the upper row's eight columns, and then for the lower row's.
-__device__ bool is_kept(unsigned kept, int pair, int i) {
-  return (kept >> (i / 2 * 8 + 2 * pair + i % 2) & 1U) != 0;
+__device__ Packed masked(Packed values, const Packed& kept) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values.at[i / 2][i % 2] &= kept.at[i / 2][i % 2];
+  return values;
+}
+
+// Copies 16 bytes, or writes zeros and reads nothing.
+__device__ void start_copy_if(bool copies, uint4* target, const void* source) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+// Rows and strides fit 32 bits, as they do for the GEMMs, which makes this one multiplication.
+template <typename T>
+__device__ T* element(const Rows& rows, unsigned row, unsigned column) {
+  return static_cast<T*>(rows.data) + (uint64_t{row} * static_cast<unsigned>(rows.ld) + column);
 }
 
 template <typename Function>
@@ -82,7 +99,7 @@ class Walk {
         warp_(static_cast<int>(threadIdx.x / 32)),
         tile_(blockIdx.x % tiles),
         slab_(blockIdx.x / tiles),
-        column_(int64_t{tile_} * kColumns + 32 * warp_ + lane_ % 4 * 8) {
+        column_(tile_ * kColumns + 32 * warp_ + lane_ % 4 * 8) {
     const int64_t steps = ceil_div(args.extent.rows, kStep);
     first_row_ = steps * slab_ / args.slabs * kStep;
     end_row_ = min(args.extent.rows, steps * (slab_ + 1) / args.slabs * kStep);
@@ -90,35 +107,34 @@ class Walk {
 
   __device__ void run() {
 #pragma unroll
-    for (int i = 0; i < S::kStages; ++i) start_copy(i, first_row_ + int64_t{i} * kStep);
+    for (int i = 0; i < S::kStages; ++i) {
+      if (!is_gated()) fill_with_ones(i);
+      start_copy(i, first_row_ + i * kStep);
+    }
     const MaskBits mask(args_.mask, args_.extent.columns);
-    store_lows(load_lows(first_row_));
+    const Lows first_lows = load_lows(first_row_);
     load_factors();
+    store_lows(first_lows, turn_);
     __syncthreads();
 
     int stage = 0;
-    for (int64_t row = first_row_; row < end_row_; row += kStep) {
+    for (unsigned row = first_row_; row < end_row_; row += kStep) {
       const Lows next_lows = load_lows(row + kStep);
-      const int64_t upper = row + lane_ / 4;
-      const unsigned kept = args_.mask.seed == nullptr
-                                ? ~0U
-                                : mask.at(upper, column_) | mask.at(upper + 8, column_) << 8U;
-      __pipeline_wait_prior(S::kStages - 1);
       Packed results[S::kRowSums];
       if constexpr (kBackward) {
-        backward(stage, row, kept, results);
+        backward(stage, row, mask, results);
       } else {
-        forward(stage, row, kept, results[0]);
+        forward(stage, row, mask, results[0]);
       }
-      stage = (stage + 1) % S::kStages;
-
-      __syncthreads();  // this step's lows and the last step's sums have been read
 #pragma unroll
       for (int i = 0; i < S::kRowSums; ++i) sum_over_columns(i, results[i]);
-      store_lows(next_lows);
+      store_lows(next_lows, 1 - turn_);
       __syncthreads();
       write_low_parts(row);
+      stage = (stage + 1) % S::kStages;
+      turn_ = 1 - turn_;
     }
+    __pipeline_wait_prior(0);
     if constexpr (kBackward) {
 #pragma unroll
       for (int side = 0; side < 3; ++side) write_factor_parts(side);
@@ -136,24 +152,38 @@ class Walk {
     return side == kGate ? args_.gate : args_.up;
   }
 
-  [[nodiscard]] __device__ bool is_inside(int64_t row) const {
-    return row < end_row_ && column_ < args_.extent.columns;
+  [[nodiscard]] __device__ bool is_gated() const { return args_.up.data != nullptr; }
+  [[nodiscard]] __device__ bool drops() const { return args_.mask.seed != nullptr; }
+
+  [[nodiscard]] __device__ bool is_inside(unsigned row) const {
+    return row < end_row_ && column_ < static_cast<unsigned>(args_.extent.columns);
   }
 
-  __device__ void start_copy(int stage, int64_t first_row) {
+  __device__ void fill_with_ones(int stage) {
+    const unsigned ones = rounded_pair<T>({1, 1});
+    for (auto& slots : shared_.ring[stage][kUp]) slots[threadIdx.x] = {ones, ones, ones, ones};
+  }
+
+  __device__ void start_copy(int stage, unsigned first_row) {
 #pragma unroll
     for (int i = 0; i < 2 * S::kOperands; ++i) {
-      const Rows& rows = operand(i / 2);
-      const int64_t row = first_row + i % 2 * 8 + lane_ / 4;
-      uint4* target = &shared_.ring[stage][i / 2][i % 2][threadIdx.x];
-      if (rows.data != nullptr && is_inside(row)) {
-        __pipeline_memcpy_async(target, static_cast<const T*>(rows.data) + row * rows.ld + column_,
-                                sizeof(uint4));
-      } else {
-        *target = {};
-      }
+      if (i / 2 == kUp && !is_gated()) continue;
+      const unsigned row = first_row + i % 2 * 8 + lane_ / 4;
+      start_copy_if(is_inside(row), &shared_.ring[stage][i / 2][i % 2][threadIdx.x],
+                    element<T>(operand(i / 2), row, column_));
     }
     __pipeline_commit();
+  }
+
+  [[nodiscard]] __device__ Packed kept_at(const MaskBits& mask, unsigned first_row) const {
+    Packed kept;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Kept row = mask.at(first_row + 8 * half + lane_ / 4, column_);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) kept.at[i][half] = row.pairs[i];
+    }
+    return kept;
   }
 
   __device__ void unpack(Values& values, int stage, int side) const {
@@ -165,13 +195,15 @@ class Walk {
     }
   }
 
-  __device__ void store(const Packed& values, const Rows& rows, int64_t first_row) const {
+  // As an assignment, nvcc 13.0 splits this into four stores.
+  __device__ void store(const Packed& values, const Rows& rows, unsigned first_row) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t row = first_row + 8 * half + lane_ / 4;
+      const unsigned row = first_row + 8 * half + lane_ / 4;
       if (!is_inside(row)) continue;
-      *reinterpret_cast<uint4*>(static_cast<T*>(rows.data) + row * rows.ld + column_) = {
-          values.at[0][half], values.at[1][half], values.at[2][half], values.at[3][half]};
+      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(element<T>(rows, row, column_)),
+                   "r"(values.at[0][half]), "r"(values.at[1][half]), "r"(values.at[2][half]),
+                   "r"(values.at[3][half]));
     }
   }
 
@@ -184,7 +216,7 @@ class Walk {
       const HiddenAdapter& of = adapter(side);
       const int rank = column < args_.extent.columns ? of.rank : 0;
       const auto* source = static_cast<const uint16_t*>(of.factor) + column * of.column_stride;
-#pragma unroll 1
+#pragma unroll
       for (int first = 0; first < kRank; first += 16) {
         uint16_t loaded[16];
 #pragma unroll
@@ -196,32 +228,31 @@ class Walk {
     }
   }
 
-  [[nodiscard]] __device__ Lows load_lows(int64_t first_row) const {
-    const int64_t row = first_row + threadIdx.x / 16;
+  [[nodiscard]] __device__ Lows load_lows(unsigned first_row) const {
+    const unsigned row = first_row + threadIdx.x / 16;
     Lows lows;
 #pragma unroll
     for (int i = 0; i < S::kOperands * kTiles; ++i) {
       const HiddenAdapter& of = adapter(i / kTiles);
       const int rank = i % kTiles * 16 + lane_ % 16;
       lows.at[i / kTiles][i % kTiles] =
-          row < end_row_ && rank < of.rank
-              ? static_cast<const uint16_t*>(of.low.data)[row * of.low.ld + rank]
-              : 0;
+          row < end_row_ && rank < of.rank ? *element<uint16_t>(of.low, row, rank) : 0;
     }
     return lows;
   }
 
-  __device__ void store_lows(const Lows& lows) {
+  __device__ void store_lows(const Lows& lows, int turn) {
 #pragma unroll
     for (int i = 0; i < S::kOperands * kTiles; ++i) {
-      shared_.lows[i / kTiles][threadIdx.x / 16][i % kTiles * 16 + lane_ % 16] =
+      shared_.lows[turn][i / kTiles][threadIdx.x / 16][i % kTiles * 16 + lane_ % 16] =
           lows.at[i / kTiles][i % kTiles];
     }
   }
 
   template <bool kTransposed>
   [[nodiscard]] __device__ Quad low_tile(int side, int tile) const {
-    return load_quad<kTransposed>(&shared_.lows[side][lane_ % 16][16 * tile + lane_ / 16 * 8]);
+    return load_quad<kTransposed>(
+        &shared_.lows[turn_][side][lane_ % 16][16 * tile + lane_ / 16 * 8]);
   }
 
   // Eight ranks of the warp's columns.
@@ -268,34 +299,37 @@ class Walk {
       float sums[4] = {};
       multiply_add<T>(sums, {{at[0][0], at[0][1], at[1][0], at[1][1]}}, factor.at[0], factor.at[1]);
       multiply_add<T>(sums, {{at[2][0], at[2][1], at[3][0], at[3][1]}}, factor.at[2], factor.at[3]);
-      shared_.row_sums[warp_][index * kRank / 8 + strip][lane_] = {sums[0], sums[1], sums[2],
-                                                                   sums[3]};
+      shared_.row_sums[turn_][warp_][index * kRank / 8 + strip][lane_] = {sums[0], sums[1], sums[2],
+                                                                          sums[3]};
     }
   }
 
-  // Each warp adds up some strips, or half of one where there are too few to go round.
-  __device__ void write_low_parts(int64_t first_row) const {
-    for (int i = warp_; i < 2 * S::kRowSums * kRank / 8; i += kWarps) {
-      const int strip = i / 2;
+  // A thread adds up two neighbouring ranks of one row over the warps.
+  __device__ void write_low_parts(unsigned first_row) const {
+    constexpr int kPairs = S::kRowSums * kRank / 8 * 64;
+#pragma unroll
+    for (unsigned first = 0; first < kPairs; first += kThreads) {
+      const unsigned pair = first + threadIdx.x;
+      if (pair >= kPairs) return;
       float2 sum{};
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
-        const float2 part =
-            reinterpret_cast<const float2*>(&shared_.row_sums[warp][strip][lane_])[i % 2];
+        const float2 part = reinterpret_cast<const float2*>(shared_.row_sums[turn_][warp])[pair];
         sum = {sum.x + part.x, sum.y + part.y};
       }
-      const bool is_up = strip >= kRank / 8;
-      const int ranks = is_up ? args_.of_up.rank : adapter(kBackward ? kGate : kLast).rank;
-      float* parts = is_up ? args_.of_up.low_parts : adapter(kBackward ? kGate : kLast).low_parts;
-      const int64_t row = first_row + i % 2 * 8 + lane_ / 4;
-      const int rank = strip % (kRank / 8) * 8 + lane_ % 4 * 2;
-      const int64_t index = (tile_ * args_.extent.rows + row) * ranks + rank;
+      const bool is_up = pair >= kRank / 8 * 64;
+      const HiddenAdapter& of = adapter(kBackward ? kGate : kLast);
+      const unsigned ranks = is_up ? args_.of_up.rank : of.rank;
+      const unsigned row = first_row + pair % 2 * 8 + pair / 8 % 8;
+      const unsigned rank = pair / 64 % (kRank / 8) * 8 + pair / 2 % 4 * 2;
       if (row >= end_row_ || rank >= ranks) continue;
+      float* target = (is_up ? args_.of_up.low_parts : of.low_parts) +
+                      (tile_ * args_.extent.rows + row) * ranks + rank;
       if (ranks % 2 == 0) {
-        *reinterpret_cast<float2*>(parts + index) = sum;
+        asm volatile("st.global.v2.f32 [%0], {%1,%2};" ::"l"(target), "f"(sum.x), "f"(sum.y));
       } else {
-        parts[index] = sum.x;
-        if (rank + 1 < ranks) parts[index + 1] = sum.y;
+        target[0] = sum.x;
+        if (rank + 1 < ranks) target[1] = sum.y;
       }
     }
   }
@@ -315,51 +349,46 @@ class Walk {
     }
   }
 
-  __device__ void adapted(Values& gate, Values& up, int stage) const {
+  // The stage's slots are free after this, and start to fill again.
+  __device__ void adapted(Values& gate, Values& up, int stage, unsigned row) {
     unpack(gate, stage, kGate);
     unpack(up, stage, kUp);
+    start_copy(stage, row + S::kStages * kStep);
     add_adapter(gate, kGate);
     add_adapter(up, kUp);
-    if (args_.up.data == nullptr) for_each_value([&](int pair, int i) { up[pair][i] = 1; });
   }
 
-  __device__ static Packed masked(Packed values, unsigned kept) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      values.at[i / 2][i % 2] &= (is_kept(kept, i / 2, i % 2 * 2) ? 0xFFFFU : 0U) |
-                                 (is_kept(kept, i / 2, i % 2 * 2 + 1) ? 0xFFFF0000U : 0U);
-    }
-    return values;
-  }
-
-  __device__ void forward(int stage, int64_t row, unsigned kept, Packed& hidden) {
+  __device__ void forward(int stage, unsigned row, const MaskBits& mask, Packed& hidden) {
     Values gate;
     Values up;
-    adapted(gate, up, stage);
-    start_copy(stage, row + int64_t{S::kStages} * kStep);
+    __pipeline_wait_prior(S::kStages - 1);
+    adapted(gate, up, stage, row);
     with_activation<T>(args_.activation, [&]<typename F>() {
       for_each_value([&](int pair, int i) { up[pair][i] *= F::value(gate[pair][i]); });
     });
     hidden = packed<T>(up);
     store(hidden, args_.out, row);
-    if (args_.mask.seed != nullptr) hidden = masked(hidden, kept);
+    if (drops()) hidden = masked(hidden, kept_at(mask, row));
   }
 
-  __device__ void backward(int stage, int64_t row, unsigned kept, Packed* grads) {
-    Values grad;
-    unpack(grad, stage, kLast);
-    if (args_.mask.seed == nullptr) {
-      add_adapter(grad, kLast);
-    } else {
-      Values extra = {};
-      add_adapter(extra, kLast);
-      for_each_value(
-          [&](int pair, int i) { grad[pair][i] += is_kept(kept, pair, i) ? extra[pair][i] : 0; });
+  __device__ void backward(int stage, unsigned row, const MaskBits& mask, Packed* grads) {
+    Values grad = {};
+    add_adapter(grad, kLast);
+    unsigned bits = 0;  // the mask in one register, until it is needed again
+    if (drops()) {
+      const Packed kept = kept_at(mask, row);
+      for_each_value([&](int pair, int i) {
+        const unsigned word = kept.at[pair][i / 2];
+        if ((word >> i % 2 * 16 & 1U) == 0) grad[pair][i] = 0;
+        if (i % 2 == 0) bits |= word & 0x10001U << (2 * pair + i / 2);
+      });
     }
     Values gate;
     Values up;
-    adapted(gate, up, stage);
-    start_copy(stage, row + int64_t{S::kStages} * kStep);
+    __pipeline_wait_prior(S::kStages - 1);
+    unpack(up, stage, kLast);
+    for_each_value([&](int pair, int i) { grad[pair][i] += up[pair][i]; });
+    adapted(gate, up, stage, row);
 
     // In place, the three become the gradient of gate, the hidden layer and the gradient of up.
     with_activation<T>(args_.activation, [&]<typename F>() {
@@ -372,20 +401,25 @@ class Walk {
     });
     grads[kGate] = packed<T>(gate);
     grads[kUp] = packed<T>(grad);
-    const Packed hidden = packed<T>(up);
+    Packed hidden = packed<T>(up);
+    if (drops()) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) hidden.at[i / 2][i % 2] &= (bits >> i & 0x10001U) * 0xFFFFU;
+    }
     store(grads[kGate], args_.out, row);
-    if (args_.up.data != nullptr) store(grads[kUp], args_.out_up, row);
+    if (is_gated()) store(grads[kUp], args_.out_up, row);
     sum_over_rows(kGate, grads[kGate]);
     sum_over_rows(kUp, grads[kUp]);
-    sum_over_rows(kLast, args_.mask.seed == nullptr ? hidden : masked(hidden, kept));
+    sum_over_rows(kLast, hidden);
   }
 
   const AdaptedHidden& args_;
   S& shared_;
   int lane_, warp_;
   unsigned tile_, slab_;
-  int64_t column_;  // the first of the lane's eight
-  int64_t first_row_, end_row_;
+  unsigned column_;  // the first of the lane's eight
+  unsigned first_row_, end_row_;
+  int turn_ = 0;
   ColumnSums column_sums_[3] = {};
 };
 
@@ -401,12 +435,11 @@ __global__ void __launch_bounds__(kThreads, Shared<kRank, kBackward>::kBlocks)
 // Calls visit.operator()<kRank, kBackward>().
 template <typename Visitor>
 auto with_form(const AdaptedHidden& args, Visitor visit) {
-  static_assert(kMostRankInActivation == 64);
+  static_assert(kMostRankInActivation == 32);
   const int rank = std::max({args.of_gate.rank, args.of_up.rank, args.of_last.rank});
   const auto by_rank = [&]<bool kBackward>() {
     if (rank <= 16) return visit.template operator()<16, kBackward>();
-    if (rank <= 32) return visit.template operator()<32, kBackward>();
-    return visit.template operator()<64, kBackward>();
+    return visit.template operator()<32, kBackward>();
   };
   return args.grad.data == nullptr ? by_rank.template operator()<false>()
                                    : by_rank.template operator()<true>();

@@ -62,7 +62,8 @@ struct HiddenAdapter {
 //              of g and u, from which come both kinds of parts of their adapters, and
 //              last.factor_parts come from mask * h
 //
-// The operands have 16 bits and rows of whole, aligned vectors. Without `up`, u is 1.
+// The operands have 16 bits and rows of whole, aligned vectors, and their sizes fit an int32.
+// Without `up`, u is 1.
 struct AdaptedHidden {
   Extent extent;
   Activation activation = Activation::kNone;

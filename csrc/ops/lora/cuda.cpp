@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "common/lora.h"
 #include "kernels/lora/lora_kernels.h"
@@ -114,13 +115,15 @@ class HiddenKernel {
   }
 
   [[nodiscard]] bool is_served() const {
-    const auto is_aligned = [](const kernels::Rows& rows) {
-      return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.ld) % 16 == 0;
+    constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
+    const auto fits = [](const kernels::Rows& rows) {
+      return (reinterpret_cast<uintptr_t>(rows.data) | 2 * rows.ld) % 16 == 0 &&
+             rows.ld <= kLargest;
     };
     const cudaDeviceProp* device = at::cuda::getDeviceProperties(context_.device().index());
     return context_.policy().forward != Route::kUnfused && first_.owner.numel() > 0 &&
-           is_16_bit(first_.dtype()) && args_.extent.columns % 8 == 0 && is_aligned(args_.gate) &&
-           is_aligned(args_.up) && is_aligned(args_.grad) &&
+           first_.rows <= kLargest && is_16_bit(first_.dtype()) && args_.extent.columns % 8 == 0 &&
+           fits(args_.gate) && fits(args_.up) && fits(args_.grad) &&
            std::max({args_.of_gate.rank, args_.of_up.rank, args_.of_last.rank}) <=
                kMostRankInActivation &&
            kernels::hidden_shared_bytes(args_) <= device->sharedMemPerBlockOptin;

@@ -6,7 +6,6 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
 
 #include "common/lora.h"
 #include "ops/core/activations.h"
@@ -41,16 +40,20 @@ Tensor shifted_down(const Tensor& bits, int shift) {
 Tensor stock_dropout(const Tensor& input, const Mask& mask, const Tensor& addend) {
   const c10::SymInt rows = rows_of(input);
   const c10::SymInt columns = input.sym_size(-1);
-  const c10::SymInt pairs = ceil_div(columns, 2);
+  const c10::SymInt counts = ceil_div(columns, 4);
   Tensor bits =
-      at::arange(rows * pairs, mask.seed.options()) + (mask.seed + mask.stream * kStreamLength);
+      at::arange(rows * counts, mask.seed.options()) + (mask.seed + mask.stream * kStreamLength);
   for (const auto [multiplier, shift] : {kFirstMix, kSecondMix, kThirdMix}) {
     bits = bits * static_cast<int64_t>(multiplier);
     bits = bits.bitwise_xor(shifted_down(bits, shift));
   }
-  const Tensor kept = at::stack({bits.bitwise_and(int64_t{0xFFFFFFFF}), shifted_down(bits, 32)}, 1)
-                          .ge(dropout_threshold(mask.dropout))
-                          .reshape_symint(with_last_size(input, pairs * 2))
+  const Tensor threshold =
+      (mask.seed.bitwise_and(0xFFFF) + dropout_threshold(mask.dropout)).bitwise_right_shift(16);
+  const Tensor kept = bits.unsqueeze(1)
+                          .bitwise_right_shift(at::arange(0, 64, 16, bits.options()))
+                          .bitwise_and(0xFFFF)
+                          .ge(threshold)
+                          .reshape_symint(with_last_size(input, counts * 4))
                           .narrow_symint(-1, 0, columns);
   return (addend.defined() ? input * kept + addend : input * kept).contiguous();
 }
