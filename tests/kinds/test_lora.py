@@ -5,7 +5,7 @@ In the Llama, four layers of attention run `lora_linear`, and the MLP runs `lora
 
 import copy
 import io
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -163,6 +163,10 @@ STATES = {
                 layer.lora_B["default"], "weight", nn.Tanh()
             )
         ),
+        (5, 0),
+    ),
+    "own cast": (
+        on_both(lambda layer: setattr(layer, "_cast_input_dtype", lambda x, dtype: 2 * x)),
         (5, 0),
     ),
     "another dropout": (replace_dropout(nn.Tanh()), (5, 0)),
@@ -394,10 +398,39 @@ def test_a_pickle_is_converted(monkeypatch, make):
     assert compared(torch.load(file, weights_only=False), stock)[1] == 1
 
 
-def test_pefts_forward_runs_while_it_is_patched(llamas, monkeypatch):
-    kind = peft.tuners.lora.Linear
-    original = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda self, x: 2 * original(self, x))
+def double_results(monkeypatch, kind, name, like=wraps):
+    original = getattr(kind, name)
+    monkeypatch.setattr(kind, name, like(original)(lambda *args: 2 * original(*args)))
+
+
+@pytest.mark.parametrize("like", [wraps, lambda _: lambda patch: patch], ids=["wraps", "bare"])
+def test_a_patch_of_the_class_that_convert_made_is_not_bypassed(llamas, monkeypatch, like):
+    model, stock = copy.deepcopy(llamas)
+    double_results(monkeypatch, type(layer_of(model, "q_proj")), "forward", like)
+    for layer in stock.modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            layer.register_forward_hook(lambda _, __, out: 2 * out)
+    assert compared(model, stock) == (7, 0)
+    assert records(model)[MLP].status == "unfused"
+
+
+def test_matrices_of_two_dtypes_and_complex_ones_stay_with_peft(llamas):
+    model, stock = copy.deepcopy(llamas)
+    for each in (model, stock):
+        on_both(lambda layer: layer.lora_A.bfloat16())(each)
+    tokens = input_for(model)
+    with torch.autocast("cpu"), counted() as calls:
+        assert relative_error(output_of(model, tokens), output_of(stock, tokens)) < 0.05
+    assert lora_calls(calls) == (5, 0)
+
+    model, stock = pair(lambda: nn.Sequential(nn.Linear(4, 4, dtype=torch.complex64)))
+    input = torch.randn(3, 4, dtype=torch.complex64)
+    torch.testing.assert_close(model(input), stock(input))
+
+
+@pytest.mark.parametrize("name", ["forward", "_cast_input_dtype"])
+def test_pefts_code_runs_while_it_is_patched(llamas, monkeypatch, name):
+    double_results(monkeypatch, peft.tuners.lora.Linear, name)
     assert compared(*llamas) == NONE
     model, stock = pair()
     assert compared(model, stock) == NONE

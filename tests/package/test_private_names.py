@@ -25,6 +25,7 @@ EXEMPT = {
     "_hf_peft_config_loaded",  # with the three above, transformers'
     *("_replace", "_asdict", "_fields", "_make"),  # NamedTuple's
     *("_init_weights", "_hf_hook", "_old_forward"),  # transformers' and accelerate's
+    "_cast_input_dtype",  # PEFT's
 }
 
 

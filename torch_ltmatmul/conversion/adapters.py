@@ -4,7 +4,7 @@ All of this runs on each call, under Dynamo too, and is written for the host's t
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,20 +18,30 @@ from ..nn import Float8Linear, Linear
 from ..quantized import QuantizedLinear
 from .layers import conv1d_forward, operands
 
-# An attribute of the forward that `convert` gives PEFT's layer: PEFT's class, and its own forward.
-REPLACES = "_lt_replaces"
+REPLACES = "_lt_replaces"  # an attribute of the forward that `convert` gives PEFT's layer
 
 # The fields of a `LoraLayer`. A plain tuple is quicker to make.
 Operands = tuple[Any, ...]
 LORA_A, WEIGHT_SCALE, SCALING = 2, 6, 8
 
-NOT_TAKEN = "has an adapter that convert has not taken over"
+UNKNOWN = "has code of PEFT's that is patched or unknown"
 _NO_ADAPTER = None, None, 1.0, 0.0
 
 
+class Replaced(NamedTuple):
+    """PEFT's class with the two methods that were checked, and our forward in their place."""
+
+    stock: Any
+    forward: Any
+    cast: Any
+    ours: Any
+
+
 def is_taken(module: nn.Module) -> bool:
-    """Whether `module` is a LoRA layer that `convert` has taken over."""
-    return hasattr(type(module).forward, REPLACES)
+    """Whether `module` is a LoRA layer that `convert` has taken over, and nobody has since."""
+    forward = type(module).forward
+    replaced = getattr(forward, REPLACES, None)  # a patch made with functools.wraps has it too
+    return replaced is not None and replaced.ours is forward
 
 
 def device_of(module: nn.Module, input: Any = None) -> torch.device:
@@ -75,7 +85,7 @@ def _base(layer: Any, adapter: Operands, device: torch.device) -> Operands | str
     elif kind.forward is conv1d_forward:
         scaling = layer._lt_scaling
     elif "lora_A" in layer._modules and adapter is _NO_ADAPTER:
-        return NOT_TAKEN
+        return "has an adapter that convert has not taken over"
     else:
         return "is wrapped, replaced or not converted"
     return *operands(layer), *adapter, None, None, scaling
@@ -114,14 +124,19 @@ def active_adapter(layer: Any, device: torch.device) -> Operands | str:
     (lora_a, down_bias), (lora_b, up_bias) = operands(down), operands(up)
     if down_bias is not None or up_bias is not None:
         return "has an adapter with a bias"
+    if lora_a.dtype is not lora_b.dtype or not lora_a.dtype.is_floating_point:
+        return "has an adapter whose matrices are complex or differ in dtype"
     return lora_a, lora_b, alpha, rate
 
 
-def inside(layer: Any, device: torch.device) -> Operands | str:
+def inside(layer: Any, device: torch.device, replaced: Any = None) -> Operands | str:
     """What PEFT's forward computes for an input on `device`, or else why only that can tell."""
-    stock, forward = getattr(type(layer).forward, REPLACES)
-    if stock.forward is not forward:
-        return "has code of PEFT's that is patched or unknown"
+    stock, forward, cast, _ = replaced or getattr(type(layer).forward, REPLACES)
+    is_cast_own = (
+        type(layer)._cast_input_dtype is cast and "_cast_input_dtype" not in layer.__dict__
+    )
+    if stock.forward is not forward or not is_cast_own:
+        return UNKNOWN
     adapter = active_adapter(layer, device)
     if isinstance(adapter, str):
         return adapter

@@ -15,6 +15,7 @@ from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
 from ..._libraries import has_foreign_forward, is_lora_linear, is_transformers_model
 from ...quantized import QuantizedLinear
+from ..adapters import UNKNOWN
 from . import attention, head, lora, loss, norm
 from .patches import WATCH, is_unpatched, writes_in_place
 
@@ -95,8 +96,8 @@ def _convert_loss(model: nn.Module, logits: bool) -> None:
 
 def why_not_adaptable(layer: Any, usable: Callable[[nn.Module], bool]) -> str | None:
     """What keeps `convert` from one of PEFT's LoRA layers that it has not taken over."""
-    if not lora.is_known(type(layer).forward):
-        return "has code of PEFT's that is patched or unknown"
+    if not lora.is_known_class(type(layer)):
+        return UNKNOWN
     if not can_subclass(type(layer)) or has_foreign_forward(layer):
         return "has had its class or its forward replaced"
     is_served = usable(layer.base_layer) or type(layer.base_layer) is QuantizedLinear

@@ -16,6 +16,7 @@ from ..adapters import (
     LORA_A,
     REPLACES,
     Operands,
+    Replaced,
     bypassing,
     can_take,
     inside,
@@ -84,6 +85,12 @@ def is_known(forward: Any) -> bool:
         return False
 
 
+def is_known_class(kind: Any) -> bool:
+    """Its forward hands the input to one more method, which must be PEFT's own cast."""
+    scope = getattr(getattr(kind, "_cast_input_dtype", None), "__globals__", {})
+    return str(scope.get("__name__")).startswith("peft.") and is_known(kind.forward)
+
+
 def check_matrices(layer: Any, name: str) -> None:
     """Older releases of PEFT give an adapter the dtype of the weight, also of a frozen one."""
     for matrix in layer.lora_A.parameters():
@@ -100,14 +107,15 @@ def make_forward(stock: type[nn.Module], name: str) -> Method:
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and can_take(args[0]) and not has_global_hooks():
-            found = inside(self, args[0].device)
+            found = inside(self, args[0].device, replaced)
             if not isinstance(found, str) and found[LORA_A] is not None:
                 return run_layer(args[0], found)
         return getattr(stock, name)(self, *args, **kwargs)
 
     # A pickle may come from a process with another release of PEFT.
-    replaced = original if is_known(original) else None
-    setattr(passing_for(original, forward), REPLACES, (stock, replaced))
+    cast = getattr(stock, "_cast_input_dtype", None)
+    replaced = Replaced(stock, original if is_known_class(stock) else None, cast, forward)
+    setattr(passing_for(original, forward), REPLACES, replaced)
     return forward
 
 
