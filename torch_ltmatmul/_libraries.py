@@ -87,6 +87,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def is_peft_model(module: object) -> bool:
+    return isinstance(module, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
+
+
 def is_lora_linear(kind: type) -> bool:
     """PEFT's LoRA layer around an `nn.Linear` or a `Conv1D`. `convert` keeps these names."""
     return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"

@@ -208,6 +208,14 @@ def test_a_block_without_an_adapter_to_add_runs_its_usual_op(llamas):
     assert compared(with_lora(model), with_lora(stock)) == NONE
 
 
+def test_pefts_wrapper_around_the_model_does_not_make_its_norms_copy():
+    norm = layer_of(pair(task_type="CAUSAL_LM")[0], "input_layernorm")
+    input, kept = torch.randn(3, WIDTH).bfloat16().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        norm.bfloat16()(input)
+    assert input.data_ptr() in [each.data_ptr() for each in kept]
+
+
 def test_a_global_hook_sees_every_module(llamas):
     def double(module, _, out):
         return 2 * out if isinstance(module, nn.Identity) else None

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
-from ..._libraries import has_foreign_forward, is_lora_linear, is_transformers_model
+from ..._libraries import has_foreign_forward, is_lora_linear, is_peft_model, is_transformers_model
 from ...quantized import QuantizedLinear
 from ..adapters import UNKNOWN
 from . import attention, head, lora, loss, norm
@@ -61,12 +61,14 @@ def _take(module: nn.Module, make: Any) -> None:
 def _exposed(model: nn.Module) -> set[nn.Module]:
     """The modules whose input the code around them may overwrite.
 
-    A whole transformers model adds up losses and lists, so it counts for its children only.
+    A whole model of transformers or PEFT adds up losses and lists, so it counts for its children
+    only.
     """
     found: set[nn.Module] = set()
     for module in model.modules():
         if module._modules and writes_in_place(getattr_static(type(module), "forward")):
-            found.update(module.children() if is_transformers_model(module) else module.modules())
+            is_whole = is_transformers_model(module) or is_peft_model(module)
+            found.update(module.children() if is_whole else module.modules())
     return found
 
 
