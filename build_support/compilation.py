@@ -22,6 +22,9 @@ DEFAULT_ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0+PTX"
 # one that ends in `cuda` only with CUDA, and one that ends in `cpu_only` only without.
 CUDA_LAYERS = ("csrc/kernels", "csrc/lt", "csrc/ops/gemm", "csrc/ops/plan", "csrc/ops/routes")
 
+# These kernels use instructions that only sm_90a has, and its code runs on no other GPU.
+HOPPER_FOLDER = "csrc/kernels/gemm/hopper"
+
 # Parsing these takes longer than compiling the rest of a file in csrc/ops.
 PRECOMPILED_HEADERS = ("torch/csrc/autograd/custom_function.h", "torch/library.h")
 
@@ -35,7 +38,7 @@ rule cxx
   depfile = $out.d
   deps = gcc
 rule nvcc
-  command = $nvcc $nvcc_flags -MD -MF $out.d -c $in -o $out
+  command = $nvcc $nvcc_flags $architectures -MD -MF $out.d -c $in -o $out
   description = NVCC $in
   depfile = $out.d
   deps = gcc
@@ -90,6 +93,14 @@ def architecture_flags() -> list[str]:
     return flags
 
 
+def hopper_flags() -> list[str]:
+    """Without Hopper in the list, one other target gives empty kernels that are never launched."""
+    flags = architecture_flags()
+    if any(flag.endswith(("code=sm_90", "code=sm_90a")) for flag in flags):
+        return ["-gencode=arch=compute_90a,code=sm_90a"]
+    return flags[:1]
+
+
 def ninja_variables(torch: PyTorch, toolkit: Toolkit | None) -> dict[str, list[str]]:
     cxx = find_compiler()
     includes = torch.include_folders()
@@ -109,10 +120,10 @@ def ninja_variables(torch: PyTorch, toolkit: Toolkit | None) -> dict[str, list[s
             "-O3",
             "--expt-relaxed-constexpr",
             f"-Xcompiler={','.join(HOST_FLAGS)}",
-            *architecture_flags(),
             # nvcc finds the headers beside it by itself.
             *(f"-I{home}/include" for home in toolkit.homes[1:]),
         ]
+        variables["architectures"] = architecture_flags()
     variables["cxx_flags"] = [
         *COMMON_FLAGS,
         *HOST_FLAGS,
@@ -141,6 +152,8 @@ def ninja_file(torch: PyTorch, toolkit: Toolkit | None, folder: Path) -> str:
     for source, output in objects.items():
         if source.suffix == ".cu":
             lines.append(f"build {output}: nvcc {source}")
+            if source.is_relative_to(HOPPER_FOLDER):
+                lines.append(f"  architectures = {shlex.join(hopper_flags())}")
         elif source.is_relative_to("csrc/ops"):
             lines += [
                 f"build {output}: cxx {source} | {header}.gch",

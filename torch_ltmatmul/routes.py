@@ -15,6 +15,7 @@ from ._switches import Setting, switched_on
 Route = Literal[
     "fused", "unfused", "dgelu_bgrad", "dgelu", "drelu_bgrad", "drelu",
     "bgradb", "column_sum", "padded", "unpadded", "dequantized", "weight_only",
+    "fused_gate", "widened",
 ]  # fmt: skip
 ROUTES: tuple[Route, ...] = get_args(Route)
 
@@ -31,10 +32,11 @@ def force_route(*names: Route) -> Iterator[None]:
     |---|---|
     | bias, activation, residual | `fused`, `unfused` |
     | a hidden layer's gradient | `dgelu_bgrad`, `dgelu`, `drelu_bgrad`, `drelu`, `unfused` |
+    | a gate, forward and backward | `fused_gate`, `unfused` |
     | a bias gradient | `bgradb`, `column_sum` |
     | unaligned operands | `padded`, `unpadded` |
     | FP8 operands | `dequantized` |
-    | an FP8 weight against a 16-bit input | `weight_only`, `dequantized` |
+    | an FP8 weight against a 16-bit input | `weight_only`, `widened`, `dequantized` |
 
     Args:
         names: routes from the table. Blocks nest, and of two routes for one step the later wins.

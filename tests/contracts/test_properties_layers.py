@@ -96,7 +96,7 @@ def layer_cases(draw, ops, device, *, fp8=False, whole_numbers=False):
         layouts=draw(
             layouts([*names, "grad"], expandable=() if whole_numbers else ("input", "grad"))
         ),
-        routes=draw(routes(*["dequantized", "weight_only"] * fp8)),
+        routes=draw(routes(*["dequantized", "weight_only", "widened"] * fp8)),
         switches=draw(switches(dtype, *more)),
         whole_numbers=whole_numbers,
     )
@@ -161,7 +161,7 @@ class Reference:
         )
         taken = {gemm.route.split("+")[0] for gemm in gemms}
         self.dequantized = "dequantized" in taken
-        self.weight_only = case.scaling == "weight_only" or "weight_only" in taken
+        self.weight_only = case.scaling == "weight_only" or bool({"weight_only", "widened"} & taken)
         self.static_scale = tensors.get("input_scale")
         self.values = {name: exactly(tensor) for name, tensor in tensors.items()}
         if case.stored_scaling:
@@ -321,6 +321,27 @@ def test_linear_fp8(device, seed, request):
 def test_fp8_blocks(device, seed, request):
     cases = layer_cases(list(BLOCKS), device, fp8=True)
     check_drawn(cases, check_layer, device, seed, request)
+
+
+@pytest.mark.gpu
+@each_seed
+def test_our_hopper_gemms(seed, request):
+    """Few of the cases above are both forced onto them and readable by them."""
+
+    def steered(case):
+        m, *widths = case.sizes
+        return replace(
+            case,
+            sizes=(m, *(width + -width % 16 for width in widths)),
+            routes=(*case.routes, "fused_gate", "widened"),
+        )
+
+    gated = layer_cases([GATED.name, PACKED.name], "cuda")
+    frozen = layer_cases(["linear"], "cuda", fp8=True).filter(
+        lambda case: case.stored_scaling or case.scaling == "weight_only"
+    )
+    cases = (gated | frozen).filter(lambda case: case.dtype.itemsize == 2).map(steered)
+    check_drawn(cases, check_layer, "cuda", seed, request)
 
 
 @each_seed

@@ -26,7 +26,7 @@ from tests.support.layouts import LAYOUTS
 from tests.support.oracle import ACTIVATIONS, HALF_DTYPES, assert_equal, name_of, randn
 
 # The most rows that meet the weight unquantised in our own kernel.
-DECODE_ROWS = {"tensor": 32, "row": 32, "weight_only": 64}
+DECODE_ROWS = {"tensor": 32, "row": 32, "block": 32, "weight_only": 64}
 
 each_decode_scaling = pytest.mark.parametrize("scaling", DECODE_ROWS)
 each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
@@ -102,12 +102,13 @@ def test_decode_at_each_number_of_rows(device, scaling, dtype):
             check_decode(operands | {"input": operands["input"][:m]}, scaling, backward=False)
 
 
+@pytest.mark.parametrize("stored", ["row", "block"])
 @pytest.mark.parametrize("m", [3, 40])
-def test_decode_at_each_length_and_width(device, m):
+def test_decode_at_each_length_and_width(device, m, stored):
     lengths = [(k, 40) for k in (16, 32, 48, 64, 112, 128, 144, 496, 512, 1040, 4112)]
     widths = [(80, n) for n in (1, 7, 8, 15, 16, 17, 33, 127, 129, 4099)]
     for k, n in lengths + widths:
-        operands = frozen_linear(m, k, n, FP16, device, "row")
+        operands = frozen_linear(m, k, n, FP16, device, stored)
         check_decode(operands, "weight_only", backward=False)
 
 
@@ -162,7 +163,7 @@ def test_layouts(device, scaling, m, name):
         assert_near(out, exact, torch.finfo(BF16).eps, what=label)
 
 
-@pytest.mark.parametrize("scaling", ["tensor", "row"])
+@each_scaling
 @pytest.mark.parametrize(("m", "k", "dtype"), [(33, 64, BF16), (4, 72, BF16), (4, 64, FP32)])
 def test_past_the_limits_of_decode_the_input_is_quantised(device, scaling, m, k, dtype):
     check_linear(frozen_linear(m, k, 48, dtype, device, scaling), scaling)
@@ -198,10 +199,11 @@ def test_our_kernel_can_be_forced_past_its_limit(scaling):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("k", "dtype", "stored"), [(72, BF16, "row"), (64, FP32, "row"), (256, BF16, "block")]
+    ("k", "dtype", "scales"), [(72, BF16, 1), (64, FP32, 1), (256, BF16, 2)], ids=name_of
 )
-def test_our_kernel_is_not_forced_on_operands_that_it_cannot_read(k, dtype, stored):
-    operands = frozen_linear(4, k, 48, dtype, "cuda", stored)
+def test_our_kernel_is_not_forced_on_operands_that_it_cannot_read(k, dtype, scales):
+    operands = frozen_linear(4, k, 48, dtype, "cuda", "row")
+    operands["weight_scale"] = operands["weight_scale"].repeat(1, scales)
     with lt.force_route("weight_only"):
         assert "weight_only" not in routes_of(operands, "weight_only")
         check_linear(operands, "weight_only")

@@ -192,6 +192,15 @@ def test_architectures(bare, monkeypatch):
         compilation.architecture_flags()
 
 
+@pytest.mark.parametrize(
+    ("listed", "code"),
+    [("8.0 9.0 12.0+PTX", "sm_90a"), ("9.0a", "sm_90a"), ("8.9+PTX 10.0", "sm_89")],
+)
+def test_the_hopper_kernels_are_built_for_one_target(bare, monkeypatch, listed, code):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    assert [flag.split("code=")[-1] for flag in compilation.hopper_flags()] == [code]
+
+
 @pytest.mark.parametrize("case", ["plain", "uv", "python -m build", "pip of an archive"])
 def test_torch_is_pinned_unless_that_could_replace_the_users(bare, monkeypatch, case):
     folder = bare / ("pip-req-build-a1b2c3d4" if case == "pip of an archive" else "source")

@@ -35,6 +35,7 @@ ROUTES_BY_STEP = (
     ("drelu", "drelu_bgrad"),
     ("bgradb", "column_sum"),
     ("padded", "unpadded"),
+    ("fused_gate",),
 )
 
 

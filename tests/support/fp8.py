@@ -379,4 +379,4 @@ def assert_ran_in_fp8(records):
     assert records, "no GEMM ran"
     for gemm in records:
         assert gemm.dtype in FORMATS, records
-        assert not gemm.route.startswith(("dequantized", "weight_only")), records
+        assert not gemm.route.startswith(("dequantized", "weight_only", "widened")), records

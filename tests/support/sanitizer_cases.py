@@ -95,10 +95,32 @@ def casts(device):
 def decoding(device):
     shapes = ((1, 16, 1), (8, 1040, 33), (9, 4096, 32), (33, 272, 70))
     for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
-        for gap, scale_shape in ((0, (n, 1)), (16, (1,))):
+        for gap, scale_shape in ((0, (n, 1)), (16, (1,)), (0, (-(-n // 128), -(-k // 128)))):
             input, weight = matrix((m, k, gap // 16, 0), dtype, device), (n, k, gap, 0)
             scale, bias = torch.ones(scale_shape).to(device), vector(n, dtype, device)
             yield ops._weight_only_linear(input, matrix(weight, E4M3, device), scale, bias)
+
+
+def widening(device):
+    shapes = ((1, 16, 1), (17, 1040, 133), (33, 2064, 128), (65, 784, 70), (260, 528, 136))
+    for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
+        input, weight = matrix((m, k, 0, 0), dtype, device), matrix((n, k, 16, 0), E4M3, device)
+        for scale_shape in ((n, 1), (-(-n // 128), -(-k // 128))):
+            scale, bias = torch.ones(scale_shape).to(device), vector(n, dtype, device)
+            with lt.force_route("widened"):
+                yield ops._weight_only_linear(input, weight, scale, bias)
+
+
+def gates(device):
+    """The last shape gives some blocks three tiles."""
+    shapes = ((1, 8, 8), (133, 392, 200), (2200, 8, 3080))[: 3 if device == "cuda" else 2]
+    for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
+        input, kept = (matrix((m, width, 8, 8), dtype, device) for width in (k, n))
+        weight, down = (matrix((*sizes, 0, 0), dtype, device) for sizes in ((n, k), (k, n)))
+        bias = vector(n, dtype, device)
+        with lt.force_route("fused_gate"):
+            yield from ops._gated_forward(input, weight, bias, weight, bias, "silu", True, True)
+            yield from ops._gated_backward(input, down, kept, kept, "silu", 0, True)
 
 
 def norms(device):
@@ -189,7 +211,7 @@ def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
     with_gemms = (around_gemms, heads) if gemms else ()
-    for cases in (pointwise, casts, decoding, norms, losses, adapters, *with_gemms):
+    for cases in (pointwise, casts, decoding, widening, gates, norms, losses, adapters, *with_gemms):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

@@ -8,7 +8,6 @@
 #include <cuda_bf16.h>
 #include <cuda_pipeline_primitives.h>
 
-#include <cstring>
 #include <type_traits>
 
 #include "kernels/fp8/fp8.cuh"
@@ -23,6 +22,8 @@ constexpr int kWeightRows = 32;  // a block's; fewer would make the input's L2 t
 constexpr int kGroups = kWeightRows / 8;
 constexpr int64_t kSpan = 128;  // of k, for one warp and stage: a whole cache line of each row
 constexpr int kStages = 2;      // a third takes the L1 that the input needs, and is slower
+
+static_assert(kSpan == kScaleBlock && kScaleBlock % kWeightRows == 0, "a span has one block scale");
 
 // Eight vectors a row. In odd rows the two halves change places, which avoids bank conflicts.
 using Stage = uint4[kWeightRows][8];
@@ -54,27 +55,23 @@ __device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, u
   }
 }
 
-struct Words {
-  unsigned at[4];
-};
-
-template <typename T, int kTokenTiles>
+template <typename T, int kTokenTiles, bool kBlockScales>
 class Warp {
  public:
   struct Inputs {
     uint4 at[2][kTokenTiles][2];  // for each half of the span
+    float scale;                  // of the span's weights, if they have block scales
   };
+  using Sums = float[kTokenTiles][4];  // of 16 rows
 
-  float sums[kGroups / 2][kTokenTiles][4] = {};
+  Sums sums[kGroups / 2] = {};
 
   // Rows and tokens past the end repeat the last one, and their sums are dropped.
   __device__ Warp(const Decode& args, int64_t first_row, int64_t first_token)
-      : k_(args.k), lane_(threadIdx.x % 32) {
-#pragma unroll
-    for (int64_t i = 0; i < kWeightRows / 4; ++i) {
-      const int64_t row = min(first_row + 4 * i + lane_ / 8, args.extent.columns - 1);
-      weights_[i] = static_cast<const uint8_t*>(args.weight.data) + row * args.weight.ld;
-    }
+      : k_(args.k), lane_(threadIdx.x % 32), scales_(&scale_at(args.scales, first_row, 0)), scale_stride_(args.scales.block_stride) {
+    ld_ = args.weight.ld;
+    weights_ = static_cast<const uint8_t*>(args.weight.data) + first_row * ld_;
+    last_row_ = static_cast<unsigned>(min(args.extent.columns - first_row, int64_t{kWeightRows}) - 1);
 #pragma unroll
     for (int64_t i = 0; i < kTokenTiles; ++i) {
       const int64_t token = min(first_token + 8 * i + lane_ / 4, args.extent.rows - 1);
@@ -88,7 +85,7 @@ class Warp {
     if (k >= k_ || lane_ % 2 != 0) return;
 #pragma unroll
     for (int i = 0; i < kWeightRows / 4; ++i)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weights_[i] + k));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(weights_at(i, k)));
   }
 
   __device__ void start_copy(Stage& stage, int64_t start) const {
@@ -98,7 +95,7 @@ class Warp {
       const unsigned row = 4 * i + lane_ / 8;
       uint4* target = &stage[row][lane_ % 8 ^ row % 2 * 4];
       if (k < k_) {
-        __pipeline_memcpy_async(target, weights_[i] + k, sizeof(uint4));
+        __pipeline_memcpy_async(target, weights_at(i, k), sizeof(uint4));
       } else {
         *target = {};
       }
@@ -115,47 +112,56 @@ class Warp {
       if (k < k_)
         inputs.at[half][i / 4][i % 2] = reinterpret_cast<const uint4*>(inputs_[i / 4] + k)[i % 2];
     }
+    if (kBlockScales && start < k_) inputs.scale = scales_[start / kSpan * scale_stride_];
     return inputs;
   }
 
   __device__ void accumulate(const Stage& stage, const Inputs& inputs) {
 #pragma unroll
-    for (unsigned half = 0; half < 2; ++half) {
-      Words weights[kGroups];
+    for (unsigned rows = 0; rows < kGroups / 2; ++rows) {
+      Sums of_span = {};
+      multiply(kBlockScales ? of_span : sums[rows], &stage[16 * rows + lane_ / 4], inputs);
 #pragma unroll
-      for (unsigned i = 0; i < kGroups; ++i) {
-        const unsigned row = 8 * i + lane_ / 4;
-        const uint4 vector = stage[row][(4 * half + lane_ % 4) ^ row % 2 * 4];
-        memcpy(&weights[i], &vector, sizeof(vector));
-      }
-#pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) multiply(weights, inputs.at[half][tile], tile);
+      for (int i = 0; kBlockScales && i < 4 * kTokenTiles; ++i)
+        sums[rows][i / 4][i % 4] += inputs.scale * of_span[i / 4][i % 4];
     }
   }
 
  private:
-  __device__ void multiply(const Words (&weights)[kGroups], const uint4 (&tokens)[2], int tile) {
-    const uint2 inputs[] = {{tokens[0].x, tokens[0].y},
-                            {tokens[0].z, tokens[0].w},
-                            {tokens[1].x, tokens[1].y},
-                            {tokens[1].z, tokens[1].w}};
+  [[nodiscard]] __device__ const uint8_t* weights_at(unsigned copy, int64_t k) const {
+    return weights_ + min(4 * copy + lane_ / 8, last_row_) * ld_ + k;
+  }
+
+  // `rows` starts at the lane's upper row. Its lower one is eight further.
+  __device__ void multiply(Sums& target, const uint4 (*rows)[8], const Inputs& inputs) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kGroups / 2; ++i) {
-      const int part = i / 2;
-      const int upper = i % 2 * 2;
-      multiply_add<T>(sums[i % 2][tile], weights[upper].at[part], weights[upper + 1].at[part],
-                      inputs[part]);
+    for (unsigned half = 0; half < 2; ++half) {
+      const unsigned place = (4 * half + lane_ % 4) ^ lane_ / 4 % 2 * 4;
+      const uint4 upper = rows[0][place];
+      const uint4 lower = rows[8][place];
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        const auto& [first, second] = inputs.at[half][tile];
+        multiply_add<T>(target[tile], upper.x, lower.x, {first.x, first.y});
+        multiply_add<T>(target[tile], upper.y, lower.y, {first.z, first.w});
+        multiply_add<T>(target[tile], upper.z, lower.z, {second.x, second.y});
+        multiply_add<T>(target[tile], upper.w, lower.w, {second.z, second.w});
+      }
     }
   }
 
   int64_t k_;
   unsigned lane_;
-  const uint8_t* weights_[kWeightRows / 4];
+  const float* scales_;
+  int64_t scale_stride_;
+  const uint8_t* weights_;
+  int64_t ld_;
+  unsigned last_row_;
   const T* inputs_[kTokenTiles];
 };
 
-template <typename T, int kTokenTiles>
-__device__ void stream_weights(Warp<T, kTokenTiles>& warp, Stage* ring, int64_t k_end) {
+template <typename Warp>
+__device__ void stream_weights(Warp& warp, Stage* ring, int64_t k_end) {
   constexpr int64_t kStride = kWarps * kSpan;
   const int64_t first = threadIdx.x / 32 * kSpan;
 #pragma unroll
@@ -177,7 +183,7 @@ __device__ void stream_weights(Warp<T, kTokenTiles>& warp, Stage* ring, int64_t 
   }
 }
 
-template <typename T, int kTokenTiles>
+template <typename T, int kTokenTiles, bool kBlockScales>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
   constexpr unsigned kTokens = 8 * kTokenTiles;
   extern __shared__ uint4 shared[];
@@ -188,11 +194,11 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
   const unsigned warp_index = threadIdx.x / 32;
   const unsigned lane = threadIdx.x % 32;
 
-  Warp<T, kTokenTiles> warp(args, first_row, first_token);
+  Warp<T, kTokenTiles, kBlockScales> warp(args, first_row, first_token);
   stream_weights(warp, reinterpret_cast<Stage*>(shared) + size_t{warp_index} * kStages, args.k);
   // These are on their way while the warps meet.
   const int64_t row = min(first_row + lane, args.extent.columns - 1);
-  const float scale = scale_at(args.scales, row, 0);
+  const float scale = kBlockScales ? 1 : scale_at(args.scales, row, 0);
   const float bias = args.bias == nullptr ? 0 : static_cast<float>(static_cast<T*>(args.bias)[row]);
   __syncthreads();
 
@@ -216,16 +222,21 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(Decode args) {
   }
 }
 
-template <typename T>
+template <typename T, bool kBlockScales>
 cudaError_t run(const Decode& args, const Queue& queue) {
   const bool few = args.extent.rows <= 8;
-  const auto kernel = few ? decode_kernel<T, 1> : decode_kernel<T, 2>;
+  const auto kernel = few ? decode_kernel<T, 1, kBlockScales> : decode_kernel<T, 2, kBlockScales>;
   const int64_t blocks =
       ceil_div(args.extent.columns, kWeightRows) * ceil_div(args.extent.rows, few ? 8 : 16);
   const cudaError_t status =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
   return status != cudaSuccess ? status
                                : launch<kSharedBytes>(kernel, blocks, dim3(kThreads), queue, args);
+}
+
+template <typename T>
+cudaError_t run(const Decode& args, const Queue& queue) {
+  return args.has_block_scales() ? run<T, true>(args, queue) : run<T, false>(args, queue);
 }
 
 }  // namespace

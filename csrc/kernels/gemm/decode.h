@@ -5,7 +5,8 @@
 namespace ltmatmul::kernels {
 
 // out = input @ (weight * scales).T + bias for a few 16-bit rows and e4m3 weights with one scale a
-// row. Rows of input and weight must start on 16 bytes, and k must be a multiple of 16.
+// row or a 128x128 block. Rows of input and weight must start on 16 bytes, and k must be a multiple
+// of 16.
 struct Decode {
   Extent extent;  // of the output
   int64_t k = 0;
@@ -13,6 +14,8 @@ struct Decode {
   Scales scales;
   void* bias = nullptr;
   Rows out;
+
+  [[nodiscard]] bool has_block_scales() const { return scales.row_shift != 0; }
 };
 cudaError_t decode(const Decode& args, const Queue& queue);
 

@@ -19,14 +19,14 @@ using Forced = Route Policy::*;
 
 struct RouteName {
   std::string_view name;        // plan files store it
-  std::array<Forced, 3> steps;  // those that forcing the name steers
+  std::array<Forced, 4> steps;  // those that forcing the name steers
 };
 
 // In the order of the enum.
 constexpr auto kRouteNames = std::to_array<RouteName>({
     {"plain", {}},
     {"fused", {&Policy::forward}},
-    {"unfused", {&Policy::forward, &Policy::gelu_gradient, &Policy::relu_gradient}},
+    {"unfused", {&Policy::forward, &Policy::gelu_gradient, &Policy::relu_gradient, &Policy::gate}},
     {"dgelu_bgrad", {&Policy::gelu_gradient}},
     {"dgelu", {&Policy::gelu_gradient}},
     {"drelu_bgrad", {&Policy::relu_gradient}},
@@ -37,6 +37,8 @@ constexpr auto kRouteNames = std::to_array<RouteName>({
     {"unpadded", {&Policy::padding}},
     {"dequantized", {&Policy::fp8}},
     {"weight_only", {&Policy::fp8}},
+    {"fused_gate", {&Policy::gate}},
+    {"widened", {&Policy::fp8}},
 });
 
 std::atomic<int64_t> forced_routes{0};

@@ -22,6 +22,8 @@ enum class Route : uint8_t {
   kUnpadded,
   kDequantized,
   kWeightOnly,
+  kFusedGate,
+  kWidened,
 };
 
 std::string_view name_of(Route route);
@@ -31,7 +33,7 @@ Route parse_route(std::string_view name);
 struct Policy {
   Route forward{}, gelu_gradient{}, relu_gradient{}, bias_gradient{}, padding{}, fp8{};
   bool batch_invariant = false;
-  uint8_t unused = 0;
+  Route gate{};
 };
 static_assert(sizeof(Policy) == sizeof(int64_t));
 

@@ -97,24 +97,29 @@ TensorPair cuda_gemm(const Fp8Gemm& args) {
        kOps.at(static_cast<size_t>(args.role))});
 }
 
+// The form of both kernels follows the number of tokens, so they promise no batch invariance.
+WeightOnlyCase case_of(const Context& context, const Tensor& input, const Quantized& weight) {
+  const bool may_vary = !context.policy().batch_invariant;
+  return {{rows_of(input).expect_int(), weight.data.size(1), weight.data.size(0)},
+          may_vary && can_decode(input, weight),
+          may_vary && can_widen(context, input, weight)};
+}
+
 struct WeightOnlyStep {
   const Context& context;
   const Tensor& input;
   const Quantized& weight;
   const MaybeTensor& bias;
+  const WeightOnlyCase& call;
 };
 
-// The kernel's form follows the number of tokens, so it promises no batch invariance.
-bool decodes(const Policy& policy, const Tensor& input, const Quantized& weight) {
-  return !policy.batch_invariant && can_decode(input, weight);
+bool supports_kernel(const WeightOnlyStep& step, Route route) {
+  return route == Route::kWidened ? step.call.widens : step.call.decodes;
 }
 
-bool supports_decode(const WeightOnlyStep& step, Route /*route*/) {
-  return decodes(step.context.policy(), step.input, step.weight);
-}
-
-std::optional<Results> decode(const WeightOnlyStep& step, Route /*route*/, bool /*timed*/) {
-  return Results{run_decode(step.context, step.input, step.weight, or_undefined(step.bias))};
+std::optional<Results> decode(const WeightOnlyStep& step, Route route, bool /*timed*/) {
+  auto out = run_decode(step.context, route, step.input, step.weight, or_undefined(step.bias));
+  return out ? std::optional(Results{std::move(*out)}) : std::nullopt;
 }
 
 std::optional<Results> dequantize_first(const WeightOnlyStep& step, Route /*route*/,
@@ -126,25 +131,31 @@ std::optional<Results> dequantize_first(const WeightOnlyStep& step, Route /*rout
 
 constexpr auto kWeightOnlyRoutes = std::to_array<RouteRow<WeightOnlyStep>>({
     {Route::kDequantized, always, dequantize_first},
-    {Route::kWeightOnly, supports_decode, decode},
+    {Route::kWeightOnly, supports_kernel, decode},
+    {Route::kWidened, supports_kernel, decode},
 });
 
 Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor& scale,
                         const MaybeTensor& bias) {
   const Context context(input.device());
-  const Route preferred = weight_only_route(rows_of(input).expect_int());
-  return std::move(run_step(kWeightOnlyRoutes, {context, input, {weight, scale}, bias},
-                            {preferred, context.policy().fp8})[0]);
+  const Quantized quantized{weight, scale};
+  const WeightOnlyCase call = case_of(context, input, quantized);
+  return std::move(
+      run_step(kWeightOnlyRoutes, {context, input, quantized, bias, call},
+               {weight_only_route(context, call), context.policy().fp8,
+                key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(),
+                       Activation::kNone, {bias.has_value(), call.decodes})})[0]);
 }
 
 bool leaves_input_unquantized(const CheckedLinearFp8& checked) {
   const auto& [input, layer, residual, settings, input_scale, weight_scale] = checked;
   if (settings.input == Grain::kNone) return true;
-  const Policy policy = current_policy();
-  return is_fp8(layer.weight.scalar_type()) && !input_scale.defined() &&
-         settings.out_dtype == input.scalar_type() &&
-         spares_input_cast(policy, rows_of(input).expect_int()) &&
-         decodes(policy, input, {layer.weight, weight_scale});
+  if (!is_fp8(layer.weight.scalar_type()) || input_scale.defined() ||
+      settings.out_dtype != input.scalar_type()) {
+    return false;
+  }
+  const Context context(input.device());
+  return spares_input_cast(context, case_of(context, input, {layer.weight, weight_scale}));
 }
 
 Tensor cuda_linear_fp8(const LinearFp8Args& args) {

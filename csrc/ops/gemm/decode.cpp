@@ -1,21 +1,46 @@
 #include "ops/gemm/decode.h"
 
+#include <ATen/Context.h>
+
+#include <algorithm>
+
 #include "kernels/gemm/decode.h"
+#include "kernels/gemm/hopper/widening.h"
 #include "lt/error.h"
+#include "ops/gemm/hopper.h"
 #include "ops/gemm/records.h"
 
 namespace ltmatmul::ops {
+namespace {
+
+// Partial sums stay in float32, so only the strictest of PyTorch's settings forbids them.
+bool may_split(ScalarType dtype) {
+  const at::Context& switches = at::globalContext();
+  const auto option =
+      dtype == at::kHalf ? switches.allowFP16ReductionCuBLAS() : switches.allowBF16ReductionCuBLAS();
+  return option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+}
+
+}  // namespace
 
 bool can_decode(const Tensor& input, const Quantized& weight) {
   const Tensor& data = weight.data;
   const auto lengths = static_cast<uintptr_t>(data.size(1) | data.stride(0));
   return is_16_bit(input.scalar_type()) && data.scalar_type() == at::kFloat8_e4m3fn &&
-         grain_of(weight) <= Grain::kRow && data.stride(1) == 1 &&
+         grain_of(weight) != Grain::k1x128 && data.stride(1) == 1 &&
          (reinterpret_cast<uintptr_t>(data.const_data_ptr()) | lengths) % 16 == 0;
 }
 
-Tensor run_decode(const Context& context, const Tensor& input, const Quantized& weight,
-                  const Tensor& bias) {
+bool can_widen(const Context& context, const Tensor& input, const Quantized& weight) {
+  const Tensor& data = weight.data;
+  if (!kernels::hopper::is_available(context.queue()) || !can_decode(input, weight)) return false;
+  if (input.numel() == 0 || data.numel() == 0 || data.stride(0) < data.size(1)) return false;
+  const int64_t largest = std::max({input.numel() / data.size(1), data.size(0), data.stride(0)});
+  return largest <= kernels::hopper::kLargestSize;
+}
+
+std::optional<Tensor> run_decode(const Context& context, Route route, const Tensor& input,
+                                 const Quantized& weight, const Tensor& bias) {
   const Tensor& data = weight.data;
   const Matrix given = matrix_of(input, Order::kRowMajor);
   const Matrix rows = resized(context, given, given.rows, given.columns);
@@ -23,18 +48,22 @@ Tensor run_decode(const Context& context, const Tensor& input, const Quantized& 
   at::DimVector sizes(input.sizes());
   sizes.back() = data.size(0);
   Matrix out = matrix_of(context.empty(sizes, input.scalar_type()));
-  lt::require(kernels::decode({.extent = out.extent(),
-                               .k = rows.columns,
-                               .input = rows.as_rows(),
-                               .weight = {const_cast<void*>(data.const_data_ptr()), data.stride(0)},
-                               .scales = scales_of(weight.scale, grain_of(weight)),
-                               .bias = vector.data(),
-                               .out = out.as_rows()},
-                              context.queue()),
-              "the weight-only kernel");
+  const kernels::Decode args{.extent = out.extent(),
+                             .k = rows.columns,
+                             .input = rows.as_rows(),
+                             .weight = {const_cast<void*>(data.const_data_ptr()), data.stride(0)},
+                             .scales = scales_of(weight.scale, grain_of(weight)),
+                             .bias = vector.data(),
+                             .out = out.as_rows()};
+  if (route == Route::kWeightOnly) {
+    lt::require(kernels::decode(args, context.queue()), "the weight-only kernel");
+  } else if (!was_launched(kernels::hopper::widening_gemm(args, may_split(input.scalar_type()), context.queue()),
+                           "the widening GEMM")) {
+    return std::nullopt;
+  }
   if (is_recording()) {
-    record({"forward", rows.rows, rows.columns, out.columns, data.scalar_type(), Route::kWeightOnly,
-            false, vector ? "bias" : "none"});
+    record({"forward", rows.rows, rows.columns, out.columns, data.scalar_type(), route, false,
+            vector ? "bias" : "none"});
   }
   return std::move(out.owner);
 }

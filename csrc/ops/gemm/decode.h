@@ -1,14 +1,19 @@
-// The back end that multiplies 16-bit rows by an FP8 weight as it is stored.
+// The back ends that multiply 16-bit rows by an FP8 weight as it is stored: one for a few tokens on
+// any GPU, and one for more on Hopper.
 #pragma once
+
+#include <optional>
 
 #include "ops/gemm/matrix.h"
 
 namespace ltmatmul::ops {
 
 bool can_decode(const Tensor& input, const Quantized& weight);
+bool can_widen(const Context& context, const Tensor& input, const Quantized& weight);
 
-// input @ dequantize(weight).T + bias
-Tensor run_decode(const Context& context, const Tensor& input, const Quantized& weight,
-                  const Tensor& bias);
+// input @ dequantize(weight).T + bias, by Route::kWeightOnly or Route::kWidened. Nothing if the GPU
+// has no room for the kernel.
+std::optional<Tensor> run_decode(const Context& context, Route route, const Tensor& input,
+                                 const Quantized& weight, const Tensor& bias);
 
 }  // namespace ltmatmul::ops

@@ -87,13 +87,34 @@ Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned
   return small && fuses_fast(context, gemm, aligned) ? Route::kBgradB : Route::kColumnSum;
 }
 
-Route weight_only_route(int64_t tokens) {
-  return tokens <= kMostTokensForWeightOnly ? Route::kWeightOnly : Route::kDequantized;
+Route gated_forward_route(const Context& context, const Sizes& mkn) {
+  return context.is_measured() && mkn[0] * mkn[2] >= (1 << 22) ? Route::kFusedGate : Route::kUnfused;
 }
 
-bool spares_input_cast(const Policy& policy, int64_t tokens) {
-  return policy.fp8 == Route::kPlain ? tokens <= kMostTokensToSpareCast
-                                     : policy.fp8 == Route::kWeightOnly;
+Route gated_backward_route(const Context& context, const Sizes& mkn) {
+  return gated_forward_route(context, mkn);
+}
+
+Route weight_only_route(const Context& context, const WeightOnlyCase& call) {
+  const auto [tokens, k, n] = call.mkn;
+  if (call.widens && context.is_measured() && k * n >= (1 << 22) && tokens > 16 && tokens <= 1024) return Route::kWidened;
+  return call.decodes && tokens <= kMostTokensForWeightOnly ? Route::kWeightOnly : Route::kDequantized;
+}
+
+bool spares_input_cast(const Context& context, const WeightOnlyCase& call) {
+  switch (context.policy().fp8) {
+    case Route::kPlain:
+      break;
+    case Route::kWeightOnly:
+      return call.decodes;
+    case Route::kWidened:
+      return call.widens;
+    default:
+      return false;
+  }
+  const Route route = weight_only_route(context, call);
+  if (route == Route::kWidened) return call.mkn[0] <= 128;
+  return route == Route::kWeightOnly && call.mkn[0] <= kMostTokensToSpareCast;
 }
 
 }  // namespace ltmatmul::ops

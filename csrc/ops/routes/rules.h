@@ -2,6 +2,8 @@
 // lt/ranking.cpp prefers among cuBLASLt's algorithms.
 #pragma once
 
+#include <array>
+
 #include "ops/gemm/gemm.h"
 
 namespace ltmatmul::ops {
@@ -26,10 +28,21 @@ Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool align
 // For the weight gradient's GEMM.
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 
-// For an FP8 weight against an input that stays as it is.
-Route weight_only_route(int64_t tokens);
+// Tokens, the length of the sum, and outputs or hidden units.
+using Sizes = std::array<int64_t, 3>;
 
-// Whether the weight-only kernel should run in place of the input's cast and an FP8 GEMM.
-bool spares_input_cast(const Policy& policy, int64_t tokens);
+Route gated_forward_route(const Context& context, const Sizes& mkn);
+Route gated_backward_route(const Context& context, const Sizes& mkn);
+
+// For an FP8 weight against an input that stays as it is. The flags say which of our two kernels
+// can read the operands.
+struct WeightOnlyCase {
+  Sizes mkn;
+  bool decodes, widens;
+};
+Route weight_only_route(const Context& context, const WeightOnlyCase& call);
+
+// Whether one of those kernels should run in place of the input's cast and an FP8 GEMM.
+bool spares_input_cast(const Context& context, const WeightOnlyCase& call);
 
 }  // namespace ltmatmul::ops

@@ -1,0 +1,67 @@
+// The pieces in which a ping-pong epilogue passes through shared memory.
+#pragma once
+
+#include "kernels/gemm/hopper/ping_pong.cuh"
+
+namespace ltmatmul::kernels::hopper {
+
+// A tile's kOutputs columns are cut into boxes of 64 rows and kWidth 16-bit elements.
+template <int kOutputs, int kWidth>
+struct Chunking {
+  static_assert(kOutputs % kWidth == 0);
+  static constexpr int kAcross = kOutputs / kWidth;
+  static constexpr int kChunks = kHalves * kAcross;
+  static constexpr int kBoxBytes = kProductRows * kWidth * 2;
+  static constexpr int kPairs = kWidth / 4;
+  static constexpr Shape kBox{kProductRows, kWidth};
+
+  // A thread's share of a box, in the order of the sums.
+  using Pairs = uint32_t[kPairs];
+
+  __device__ static Corner corner(Corner tile, int chunk) {
+    return {tile.row + chunk / kAcross * kProductRows,
+            tile.column + chunk % kAcross * kWidth};
+  }
+
+  // Registers have no index that is known only at run time, so each chunk has its own moves.
+  template <int kFirstColumn, typename Rounded>
+  __device__ static void select(Pairs& pairs, const Rounded& rounded, int chunk) {
+#pragma unroll
+    for (int candidate = 0; candidate < kChunks; ++candidate) {
+      if (candidate != 0 && candidate != chunk) continue;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i)
+        pairs[i] = rounded[candidate / kAcross][kFirstColumn / 4 + candidate % kAcross * kPairs + i];
+    }
+  }
+
+  __device__ static void read(Pairs& pairs, uint32_t box) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
+                   : "r"(box + offset_of(i))
+                   : "memory");
+    }
+  }
+
+  __device__ static void write(uint32_t box, const Pairs& pairs) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(box + offset_of(i)),
+          "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
+          : "memory");
+    }
+  }
+
+ private:
+  // Four pairs of each lane make 16 rows of 16 elements, and a lane names half of one row.
+  __device__ static uint32_t offset_of(int pair) {
+    const uint32_t row = threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 16;
+    const uint32_t column = 4 * pair + threadIdx.x % 32 / 16 * 8;
+    return swizzled<2 * kWidth>(2 * (row * kWidth + column));
+  }
+};
+
+}  // namespace ltmatmul::kernels::hopper

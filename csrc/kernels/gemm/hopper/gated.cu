@@ -1,0 +1,207 @@
+#include "kernels/gemm/hopper/chunks.cuh"
+#include "kernels/gemm/hopper/gated.h"
+#include "kernels/pointwise/functors.cuh"
+
+namespace ltmatmul::kernels::hopper {
+namespace {
+
+template <int kCount>
+__device__ void clear(float (&sums)[kHalves][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kHalves * kCount; ++i) sums[i % kHalves][i / kHalves] = 0;
+}
+
+// The left half of a tile is the gate's, and the right half the same columns of up. A thread
+// therefore holds both factors of its outputs.
+template <typename T, int kTileColumns, int kWidth>
+struct Forward {
+  using Element = T;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kOutputs = kColumns / 2;
+  using Chunk = Chunking<kOutputs, kWidth>;
+  static constexpr bool kRowsAlongN = false;
+  static constexpr int kChunks = Chunk::kChunks;
+  static constexpr int kSlotBytes = 3 * Chunk::kBoxBytes;
+
+  CUtensorMap a, weights[kParts], hidden, kept[kParts];
+  const T* biases[kParts];
+  int columns;
+  Activation activation;
+  bool keeps;
+  Knobs knobs;
+
+  static cudaError_t run(const GatedForward& args, const Layout& layout, const Queue& queue) {
+    const Shape out{args.extent.rows, args.extent.columns};
+    const Shape weight{out.columns, args.k};
+    Mapper mapper;
+    const Forward work{
+        mapper.map(args.input, {out.rows, args.k}, {kTileRows, kStageDepth}),
+        {mapper.map(args.gate_weight, weight, {kOutputs, kStageDepth}),
+         mapper.map(args.up_weight, weight, {kOutputs, kStageDepth})},
+        mapper.map(args.hidden, out, Chunk::kBox),
+        {mapper.map(args.gate, out, Chunk::kBox), mapper.map(args.up, out, Chunk::kBox)},
+        {static_cast<const T*>(args.gate_bias), static_cast<const T*>(args.up_bias)},
+        static_cast<int>(out.columns),
+        args.activation,
+        args.gate.data != nullptr, hopper::knobs};
+    if (mapper.status() != cudaSuccess) return mapper.status();
+    return launch_ping_pong(work, out, args.k, layout, queue);
+  }
+
+  __device__ void load_b(uint32_t target, const Barrier& filled, Corner tile, int k, int part,
+                         uint16_t blocks) const {
+    load_box_for(blocks, target + part * kOutputs * kPanelRowBytes, weights[part],
+                         {tile.column, k}, filled, knobs.normal);
+  }
+
+  // Starting from the bias hides its loads in the wait for the turn.
+  __device__ void start(float (&sums)[kHalves][kColumns / 2], Corner tile) const {
+    if (biases[0] == nullptr && biases[1] == nullptr) {
+      clear(sums);
+      return;
+    }
+    const int first = tile.column + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const T* bias = biases[i / (kOutputs / 8)];
+      const int column = first + i % (kOutputs / 8) * 8;
+      const bool present = bias != nullptr && column < columns;
+      const float2 pair =
+          unpack<T>(present ? *reinterpret_cast<const uint32_t*>(bias + column) : 0);
+#pragma unroll
+      for (int j = 0; j < 4 * kHalves; ++j) sums[j / 4][4 * i + j % 4] = j % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+
+  __device__ void fetch(uint32_t /*slot*/, Barrier& filled, Corner /*tile*/, int /*chunk*/) const {
+    filled.arrive();
+  }
+
+  __device__ void finish(uint32_t slot, const uint32_t (&rounded)[kHalves][kColumns / 4],
+                         int chunk) const {
+    typename Chunk::Pairs gate, up, product;
+    Chunk::template select<0>(gate, rounded, chunk);
+    Chunk::template select<kOutputs>(up, rounded, chunk);
+    if (keeps) {
+      Chunk::write(slot + Chunk::kBoxBytes, gate);
+      Chunk::write(slot + 2 * Chunk::kBoxBytes, up);
+    }
+    with_activation<T>(activation, [&]<typename F>() {
+#pragma unroll
+      for (int i = 0; i < Chunk::kPairs; ++i) {
+        const float2 x = unpack<T>(gate[i]);
+        const float2 factor = unpack<T>(up[i]);
+        product[i] = pack<T>(F::value(x.x) * factor.x, F::value(x.y) * factor.y);
+      }
+    });
+    Chunk::write(slot, product);
+  }
+
+  __device__ void store(uint32_t slot, Corner tile, int chunk) const {
+    const Corner at = Chunk::corner(tile, chunk);
+    store_box(hidden, at, slot, knobs.kept);
+    if (!keeps) return;
+    store_box(kept[0], at, slot + Chunk::kBoxBytes, knobs.kept);
+    store_box(kept[1], at, slot + 2 * Chunk::kBoxBytes, knobs.kept);
+  }
+};
+
+// A slot receives gate and up, and their gradients take their places.
+template <typename T, int kTileColumns, int kWidth>
+struct Backward {
+  using Element = T;
+  static constexpr int kColumns = kTileColumns;
+  static constexpr int kOutputs = kColumns;
+  using Chunk = Chunking<kOutputs, kWidth>;
+  static constexpr bool kRowsAlongN = true;
+  static constexpr int kChunks = Chunk::kChunks;
+  static constexpr int kSlotBytes = 2 * Chunk::kBoxBytes;
+  static constexpr int kPartDepth = kStageDepth / kParts;
+
+  CUtensorMap a, weight, kept[2], grads[2];
+  Activation activation;
+  Knobs knobs;
+
+  static cudaError_t run(const GatedBackward& args, const Layout& layout, const Queue& queue) {
+    const Shape out{args.extent.rows, args.extent.columns};
+    Mapper mapper;
+    const auto boxed = [&](const Rows& matrix) { return mapper.map(matrix, out, Chunk::kBox); };
+    const Backward work{
+        mapper.map(args.grad, {out.rows, args.k}, {kTileRows, kStageDepth}),
+        mapper.map(args.down_weight, {args.k, out.columns}, {kPartDepth, kPanelWidth}),
+        {boxed(args.gate), boxed(args.up)},
+        {boxed(args.grad_gate), boxed(args.grad_up)},
+        args.activation, hopper::knobs};
+    if (mapper.status() != cudaSuccess) return mapper.status();
+    return launch_ping_pong(work, out, args.k, layout, queue);
+  }
+
+  __device__ void load_b(uint32_t target, const Barrier& filled, Corner tile, int k, int part,
+                         uint16_t blocks) const {
+#pragma unroll
+    for (int panel = 0; panel < kColumns / kPanelWidth; ++panel) {
+      load_box_for(blocks, target + (panel * kStageDepth + part * kPartDepth) * kPanelRowBytes, weight,
+          {k + part * kPartDepth, tile.column + panel * kPanelWidth}, filled, knobs.normal);
+    }
+  }
+
+  __device__ void start(float (&sums)[kHalves][kColumns / 2], Corner /*tile*/) const {
+    clear(sums);
+  }
+
+  __device__ void fetch(uint32_t slot, Barrier& filled, Corner tile, int chunk) const {
+    const Corner at = Chunk::corner(tile, chunk);
+    if (knobs.skip & 1) { filled.arrive(); return; }
+    filled.arrive_expecting(kSlotBytes);
+    load_box(slot, kept[0], at, filled, knobs.kept);
+    load_box(slot + Chunk::kBoxBytes, kept[1], at, filled, knobs.kept);
+  }
+
+  __device__ void finish(uint32_t slot, const uint32_t (&rounded)[kHalves][kColumns / 4],
+                         int chunk) const {
+    typename Chunk::Pairs grad, gate, up;
+    Chunk::read(gate, slot);
+    Chunk::read(up, slot + Chunk::kBoxBytes);
+    Chunk::template select<0>(grad, rounded, chunk);
+    with_activation<T>(activation, [&]<typename F>() {
+#pragma unroll
+      for (int i = 0; i < Chunk::kPairs; ++i) {
+        const float2 g = unpack<T>(grad[i]);
+        const float2 x = unpack<T>(gate[i]);
+        const float2 factor = unpack<T>(up[i]);
+        gate[i] = pack<T>(F::backward(g.x * factor.x, x.x), F::backward(g.y * factor.y, x.y));
+        up[i] = pack<T>(g.x * F::value(x.x), g.y * F::value(x.y));
+      }
+    });
+    Chunk::write(slot, gate);
+    Chunk::write(slot + Chunk::kBoxBytes, up);
+  }
+
+  __device__ void store(uint32_t slot, Corner tile, int chunk) const {
+    const Corner at = Chunk::corner(tile, chunk);
+    if (knobs.skip & 2) return;
+    store_box(grads[0], at, slot, knobs.kept);
+    store_box(grads[1], at, slot + Chunk::kBoxBytes, knobs.kept);
+  }
+};
+
+template <template <typename, int, int> typename Work, int kWidth, typename Args>
+cudaError_t run(const Args& args, const Queue& queue) {
+  const Layout layout{5, args.extent.rows > kTileRows ? 2 : 1, 8};
+  if (args.extent.dtype == Dtype::kHalf) return Work<__half, 192, kWidth>::run(args, layout, queue);
+  return Work<__nv_bfloat16, 192, kWidth>::run(args, layout, queue);
+}
+
+}  // namespace
+
+#ifndef HARNESS
+cudaError_t gated_forward(const GatedForward& args, const Queue& queue) {
+  return run<Forward, 32>(args, queue);
+}
+
+cudaError_t gated_backward(const GatedBackward& args, const Queue& queue) {
+  return run<Backward, 32>(args, queue);
+}
+#endif
+
+}  // namespace ltmatmul::kernels::hopper

@@ -1,0 +1,33 @@
+// GEMMs with a gate in the epilogue, for 16-bit matrices whose rows start on 16 bytes. No size may
+// be 0. They round the products to 16 bits before the gate, as a GEMM and then a kernel do.
+#pragma once
+
+#include "common/activation.h"
+#include "kernels/gemm/hopper/launch.h"
+
+namespace ltmatmul::kernels::hopper {
+
+// gate = input @ gate_weight.T + gate_bias, up likewise, and hidden = activation(gate) * up.
+struct GatedForward {
+  Extent extent;  // of hidden
+  int64_t k = 0;
+  Activation activation = Activation::kNone;
+  Rows input, gate_weight, up_weight;
+  const void* gate_bias = nullptr;
+  const void* up_bias = nullptr;
+  Rows hidden;
+  Rows gate, up;  // both may be absent
+};
+cudaError_t gated_forward(const GatedForward& args, const Queue& queue);
+
+// The gradients of gate and up, where that of hidden is grad @ down_weight.
+struct GatedBackward {
+  Extent extent;  // of hidden
+  int64_t k = 0;
+  Activation activation = Activation::kNone;
+  Rows grad, down_weight, gate, up;
+  Rows grad_gate, grad_up;
+};
+cudaError_t gated_backward(const GatedBackward& args, const Queue& queue);
+
+}  // namespace ltmatmul::kernels::hopper
