@@ -33,6 +33,7 @@ from . import (
     others,
     packed,
     routes,
+    serving,
     tuned,
     unaligned,
 )
@@ -65,6 +66,7 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "fp8": fp8.run,
     "language_quality": language_quality.run,
     "generation": generation.run,
+    "serving": serving.run,
     "compiled": compiled.run,
     "language": language.run,
     "lora_model": lora_model.run,

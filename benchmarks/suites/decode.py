@@ -1,5 +1,6 @@
-"""Frozen FP8 weights at small token counts, casts included, against `F.linear` in bf16."""
+"""Frozen FP8 weights from one token to a thousand, casts included, against `F.linear` in bf16."""
 
+from collections.abc import Iterable
 from statistics import geometric_mean
 
 import torch
@@ -9,13 +10,23 @@ from torch import Tensor, nn
 import torch_ltmatmul as lt
 from torch_ltmatmul.functional import Scaling
 
-from ..report import Report, Table
+from ..report import Reduction, Report, Table
 from ..timer import Timer, Variant
 from ..workloads import Shape, adopt
 
-WEIGHTS = ((4096, 4096), (4096, 14336), (14336, 4096))
-DECODE_TOKENS, MORE_TOKENS = (1, 16), (32, 64, 256)
-SCALINGS: tuple[Scaling, ...] = ("row", "weight_only")
+# Llama 8B's: the attention's output; query, key and value in one; and the block's.
+WEIGHTS = OUTPUT, PACKED_QKV, UP, DOWN = (4096, 4096), (4096, 6144), (4096, 14336), (14336, 4096)
+DECODE_TOKENS, MORE_TOKENS = (1, 16), (32, 64, 128, 256, 1024)
+SCALINGS: tuple[Scaling, ...] = ("row", "block", "weight_only")
+
+# Token counts, and what their speed-ups over bf16 must reach on the three larger weights.
+GOALS: tuple[tuple[tuple[int, ...], Reduction, float], ...] = (
+    (DECODE_TOKENS, geometric_mean, 1.7),
+    ((32, 64), geometric_mean, 1.5),
+    ((128,), geometric_mean, 1.2),
+    ((256,), min, 0.95),
+    ((1024,), min, 0.85),
+)
 
 
 def _freeze(weight: Tensor, scaling: Scaling) -> nn.Module:
@@ -57,7 +68,21 @@ def run(timer: Timer, report: Report) -> None:
     times = dict.fromkeys(DECODE_TOKENS, decode) | dict.fromkeys(MORE_TOKENS, larger)
     for k, n in WEIGHTS:
         _measure(timer, k, n, times, memory)
-    for scaling in SCALINGS:
+
+    def speed_ups(
+        scaling: Scaling, counts: Iterable[int], *weights: tuple[int, int]
+    ) -> list[float | None]:
+        cases = (Shape(m, *weight) for m in counts for weight in weights)
+        return [times[case.m].cell(str(case), f"{scaling} vs bf16") for case in cases]
+
+    for scaling in ("row", "weight_only"):
         what = f"{scaling}, decode sizes: geometric mean vs bf16"
-        report.at_least(1.7, what, decode.column(f"{scaling} vs bf16"), geometric_mean)
+        values = speed_ups(scaling, DECODE_TOKENS, OUTPUT, UP, DOWN)
+        report.at_least(1.7, what, values, geometric_mean)
+    for scaling in SCALINGS:
+        for counts, reduction, goal in GOALS:
+            tokens = " and ".join(map(str, counts))
+            what = f"{scaling}, larger weights, {tokens} tokens: {reduction.__name__} vs bf16"
+            values = speed_ups(scaling, counts, PACKED_QKV, UP, DOWN)
+            report.at_least(goal, what, values, reduction)
     report.at_most(0.51, "frozen weights: most bytes, over bf16's", memory.column("ours / bf16"))

@@ -22,6 +22,7 @@ from benchmarks.suites import (
     lora_model,
     models,
     packed,
+    serving,
 )
 from benchmarks.workloads import Shape
 from tests.benchmarks.stand_ins import TinyTimer, stand_in_for_cuda
@@ -67,6 +68,7 @@ def small(monkeypatch):
         kernels: {"_resize": lambda *_: None},  # _pad has no CPU kernel
         models: {"PROMPTS": 5, "WARM_UP_PROMPTS": 2},
         packed: {"SHAPES": [Shape(16, 8, 10)]},  # TinyTimer would not keep one size twice another
+        serving: {"CHANGES": TINY["llama"][0], "CONTEXT": 4},
         torch: {"compile": lambda function, **_: function},
         torch.nn.Module: {"compile": lambda module, **_: None},
         torchao_peer: {
@@ -90,7 +92,7 @@ def small(monkeypatch):
 
 @pytest.mark.parametrize("name", SUITES)
 def test_a_suite_measures_all_its_targets(name):
-    if name in ("models", "compiled", "language", "language_quality", "generation"):
+    if name in ("models", "compiled", "language", "language_quality", "generation", "serving"):
         pytest.importorskip("transformers")
         pytest.importorskip("timm")
     if name == "lora_model":
