@@ -142,6 +142,12 @@ LANGUAGE_MODELS = {
     "llama3": LanguageModel("Llama-3.2-1B", "llama", _LLAMA_1B | _HEADS, (4, 2048)),
 }
 
+_QWEN3_MOE = {"vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768}
+_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_QWEN3_MOE |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+_QWEN3_MOE |= {"num_hidden_layers": 4}
+MIXTURES = {"qwen3": LanguageModel("4-layer Qwen3-30B-A3B", "qwen3_moe", _QWEN3_MOE, (4, 2048))}
+
 _LLAMA_8B = _LLAMA | {"vocab_size": 128256, "num_hidden_layers": 8}
 ADAPTED_MODELS = {
     rank: AdaptedModel(f"8-layer Llama 8B, rank {rank}", "llama", _LLAMA_8B, (2, 2048), rank=rank)

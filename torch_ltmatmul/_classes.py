@@ -16,13 +16,15 @@ Method = Callable[..., Any]
 class Override(NamedTuple):
     """`stock` with its method `name` replaced by `make(stock, name)`. Unlike a class it pickles.
 
-    A `lasting` one is not conversion's to take away, so it passes for a stock class.
+    A `lasting` one is not conversion's to take away, so it passes for a stock class. A `mixin`
+    brings further methods.
     """
 
     stock: type[nn.Module]
     name: str
     make: Callable[[type[nn.Module], str], Method]
     lasting: bool = False
+    mixin: type[nn.Module] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (override_of(self.stock) or self.stock, *self[1:])
@@ -55,7 +57,7 @@ def subclass(override: Override) -> type[nn.Module]:
 
 
 def _make(override: Override) -> type[nn.Module]:
-    stock, name, make, _ = override
+    stock, name, make, _, mixin = override
 
     def __reduce_ex__(self: nn.Module, protocol: SupportsIndex) -> Any:
         reduced = stock.__reduce_ex__(self, 2)
@@ -65,7 +67,8 @@ def _make(override: Override) -> type[nn.Module]:
     namespace = {key: getattr(stock, key) for key in ("__module__", "__qualname__", "__doc__")}
     namespace |= {name: make(stock, name), "__reduce_ex__": __reduce_ex__, "_lt_override": override}
     metaclass: Any = type(stock)
-    made: type[nn.Module] = metaclass(stock.__name__, (stock,), namespace)
+    bases = (stock,) if mixin is None else (mixin, stock)
+    made: type[nn.Module] = metaclass(stock.__name__, bases, namespace)
     return made
 
 

@@ -25,8 +25,10 @@ _PRODUCT = re.compile(
     r"|outer|(tensor|v|linalg_vec|linalg_multi_)?dot|conv\w*|embedding\w*|\w*attention\w*"
     r"|linear_cross_entropy|lt_\w+)_*"
 )
-_SCALED_PRODUCT = re.compile(r"\w*(scaled_(grouped_)?mm\w*|_fp8|dequantize\w*|_matmul_epilogue)")
-_SCALED_LAYERS = ("lt_linear_fp8", "lt_lora_linear")
+_SCALED_PRODUCT = re.compile(
+    r"\w*(scaled_(grouped_)?mm\w*|_fp8|dequantize\w*|_matmul_epilogue)|lt_experts"
+)
+_SCALED_LAYERS = ("lt_linear_fp8", "lt_lora_linear", "lt_grouped_linear")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|div|matmul|pow)__|__setitem__|\w*[^_]_")
 _HARMLESS_IN_PLACE = re.compile(r"(zero|detach|share_memory|requires_grad|set|resize)_")
 _MOVES = re.compile(
@@ -50,6 +52,11 @@ class _Origin(NamedTuple):
     buffers: dict[str, Any]  # the layer's own, which hold the scale for as long as it is frozen
     layers: tuple[ref[nn.Module], ...]
     is_computed: bool = False  # and not merely moved, cut or widened
+    key: str = "weight"  # the parameter's name, which is another in a module of experts
+
+    @property
+    def scale(self) -> Any:
+        return self.buffers.get(f"{self.key}_scale")
 
 
 class Unscaled(Tensor):
@@ -96,16 +103,18 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def is_guarded(tensor: object) -> bool:
-    return type(tensor) is Unscaled and "weight_scale" in tensor._lt_origin.buffers
+    return type(tensor) is Unscaled and tensor._lt_origin.scale is not None
 
 
 def holders(weight: Any) -> list[Any]:
     """The frozen layers that have `weight` as their parameter."""
-    alive = (layer() for layer in weight._lt_origin.layers) if is_guarded(weight) else ()
-    return [each for each in alive if each is not None and each._parameters["weight"] is weight]
+    if not is_guarded(weight):
+        return []
+    alive, key = (layer() for layer in weight._lt_origin.layers), weight._lt_origin.key
+    return [each for each in alive if each is not None and each._parameters.get(key) is weight]
 
 
-def guard(weight: Tensor | None, layer: Any) -> None:
+def guard(weight: Tensor | None, layer: Any, key: str = "weight") -> None:
     """Makes `layer`'s parameter an `Unscaled` in place. Other subclasses stay as they are."""
     if (
         weight is not None
@@ -114,7 +123,8 @@ def guard(weight: Tensor | None, layer: Any) -> None:
     ):
         with without_subclasses():  # which raises now, if the guard could not work later
             layers = [layer, *(other for other in holders(weight) if other is not layer)]
-        vars(weight)["_lt_origin"] = _Origin(layer._label(), layer._buffers, (*map(ref, layers),))
+        origin = _Origin(layer._label(), layer._buffers, (*map(ref, layers),), key=key)
+        vars(weight)["_lt_origin"] = origin
         mark_as_parameter(weight)
         weight.__class__ = Unscaled
 
@@ -193,10 +203,13 @@ def unwritable(label: str) -> RuntimeError:
     )
 
 
-def unusable(label: str, name: str) -> RuntimeError:
+def unusable(origin: _Origin, name: str) -> RuntimeError:
+    remedy = "use torch_ltmatmul.dequantize(layer.weight, layer.weight_scale, dtype)"
+    if origin.key != "weight":
+        remedy = f"give {origin.key} and {origin.key}_scale to torch_ltmatmul.grouped_linear"
     return RuntimeError(
-        f"{name.strip('_')} got the frozen FP8 weight of {label} without its scale. Call "
-        "the layer, or use torch_ltmatmul.dequantize(layer.weight, layer.weight_scale, dtype). "
+        f"{name.strip('_')} got the frozen FP8 weight of {origin.label} without its scale. Call "
+        f"the layer, or {remedy}. "
         f"For code that you cannot change, such as an adapter's merge, {THAW}, or {SPARE}"
     )
 
@@ -222,7 +235,7 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _on_request_to_train(args[0], [True, *args[1:], *kwargs.values()][-1])
         return func(*args, **kwargs)
     first, origin = ours[0], ours[0]._lt_origin
-    label, scale = origin.label, origin.buffers["weight_scale"]
+    label, scale = origin.label, origin.scale
     if name == "requires_grad=":
         _on_request_to_train(*args)
         return func(*args)
@@ -243,12 +256,12 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if any(_is_scale(each, scale) for each in tensors + numbers if each is not target):
         if target is first and not isinstance(first, nn.Parameter):
             first.__class__ = Tensor
-        return _explained(name, func, args, kwargs, label)
+        return _explained(name, func, args, kwargs, origin)
     spills = target is not None and _is_wide(target) and type(target) is not Unscaled
     if spills or _PRODUCT.fullmatch(name):
-        raise unusable(label, name)
+        raise unusable(origin, name)
 
-    result = _explained(name, func, args, kwargs, label)
+    result = _explained(name, func, args, kwargs, origin)
     origin = origin if _MOVES.fullmatch(name) else origin._replace(is_computed=True)
     for tensor in _tensors(result):
         is_new = type(tensor) is Tensor and tensor is not target
@@ -262,14 +275,14 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 _run_eagerly = outside_dynamo(_run)
 
 
-def _explained(name: str, func: Any, args: Any, kwargs: dict[str, Any], label: str) -> Any:
+def _explained(name: str, func: Any, args: Any, kwargs: dict[str, Any], origin: _Origin) -> Any:
     """PyTorch has little arithmetic on FP8, and says so without naming a layer."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
         if "Float8" not in str(error):
             raise
-        raise unusable(label, name) from error
+        raise unusable(origin, name) from error
 
 
 def _on_request_to_train(weight: Tensor, requires_grad: bool) -> None:

@@ -1,4 +1,4 @@
-"""Freezes a model's linear layers in FP8, and thaws them."""
+"""Freezes a model's linear layers and experts in FP8, and thaws them."""
 
 import warnings
 from typing import Any
@@ -10,9 +10,11 @@ from ._changes import Model, all_or_nothing, check_model
 from ._choices import check_choice
 from ._libraries import adapter_modules, unwrapped
 from ._progress import with_progress
-from ._unscaled import Unscaled
+from ._stacked import Stack
+from ._unscaled import WEIGHT_DTYPE, Unscaled
 from .checkpoints.methods import give_methods, take_methods
 from .functional import SCALINGS, Scaling
+from .quantized.experts import frozen_stacks, thaw_stack, thawed_stack
 from .quantized.layer import QuantizedLinear, thaw, thawed, was_conv1d
 from .quantized.offload import Offloads
 from .quantized.selection import (
@@ -23,6 +25,7 @@ from .quantized.selection import (
     quantized_layers,
     select,
 )
+from .quantized.stack_selection import freeze_stacks, quantized_stacks, select_stacks
 
 
 def quantize_weights(
@@ -30,15 +33,17 @@ def quantize_weights(
 ) -> Model:
     """Turns `model`'s linear layers into `QuantizedLinear`s in place, and returns it.
 
-    It takes `nn.Linear`, `Linear`, `Float8Linear` and GPT-2's `Conv1D`. It leaves alone the output
-    head, subclasses, layers whose weight other code reads, PEFT's adapters, and weights tied to a
-    module that stays unquantised. An error or an interrupt leaves the model as it was.
+    It takes `nn.Linear`, `Linear`, `Float8Linear` and GPT-2's `Conv1D`, and freezes the stacked
+    experts of transformers' models. It leaves alone the output head, subclasses, layers whose
+    weight other code reads, PEFT's adapters, and weights tied to a module that stays unquantised.
+    An error or an interrupt leaves the model as it was.
 
     Args:
         model: Any module. A transformers model's `save_pretrained` then writes an FP8 checkpoint.
         scaling: `"tensor"`, `"row"`, `"block"` or `"weight_only"`, as in `linear_fp8`.
         filter: `filter(layer, name)` is true for the layers to take. The head is taken only if it
-            accepts every layer, or nothing but the head.
+            accepts every layer, or nothing but the head. For a stack of experts it gets the first
+            of them as an `nn.Linear`, and the name of the stack's parameter.
 
     Example:
         >>> model = lt.quantize_weights(nn.Sequential(nn.Linear(32, 8)), "block")
@@ -50,30 +55,50 @@ def quantize_weights(
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
     chosen, left = select(model, filter)
-    if not chosen:
+    chosen_stacks = select_stacks(model, filter)
+    if not chosen and not chosen_stacks:
         warnings.warn(nothing_frozen("quantize_weights", left), stacklevel=2)
     layers = quantized_layers(chosen, scaling, Offloads(model))
+    stacks = quantized_stacks(chosen_stacks, scaling, Offloads(model))
     with all_or_nothing(model) as undo:
         freeze_layers(model, layers, undo)
+        freeze_stacks(model, stacks, undo)
         accept_frozen_states(left, scaling)
-        if layers:
+        if layers or stacks:
             give_methods(model, undo)
     return model
 
 
-def _dtype_around(layer: QuantizedLinear, dtypes: list[torch.dtype]) -> Any:
+def _dtype_around(layer: Any, bias: Any, dtypes: list[torch.dtype]) -> Any:
     """A loop that casts parameters, as PEFT's preparation does, passes `compute_dtype` by."""
-    if layer.bias is not None:
-        return layer.bias.dtype
+    if bias is not None:
+        return bias.dtype
     return layer.compute_dtype if layer.compute_dtype in dtypes or not dtypes else dtypes[0]
 
 
 def _matrix_dtypes(model: nn.Module) -> list[torch.dtype]:
     adapters = {each for parent in model.modules() for each in adapter_modules(parent)}
     own = (m for m in model.modules() if m not in adapters and not isinstance(m, QuantizedLinear))
-    return [
-        p.dtype for m in own for p in m.parameters(False) if p.dim() > 1 and p.is_floating_point()
-    ]
+    matrices = (p for m in own for p in m.parameters(False) if p.dim() > 1)
+    return [p.dtype for p in matrices if p.is_floating_point() and p.dtype != WEIGHT_DTYPE]
+
+
+def _real_stacks(
+    stacks: dict[str, Stack], offloads: Offloads, dtypes: list[torch.dtype]
+) -> dict[Stack, nn.Parameter]:
+    done: dict[int, nn.Parameter] = {}
+    for name, stack in with_progress(stacks.items(), "dequantising experts"):
+        if type(stack.weight) not in (Unscaled, nn.Parameter):
+            raise TypeError(
+                f"cannot dequantise {name}, which is sharded or parametrized: do it before that"
+            )
+        if id(stack.weight) not in done:
+            module, key = stack
+            stored = offloads.weight(module, key), offloads.stored(module, stack.scale_key)
+            dtype = _dtype_around(module, module._parameters.get(f"{key}_bias"), dtypes)
+            real = thawed_stack(stack, *stored, dtype).contiguous()
+            done[id(stack.weight)] = nn.Parameter(real, requires_grad=False)
+    return {stack: done[id(stack.weight)] for stack in stacks.values()}
 
 
 def _tell_adapters(model: nn.Module) -> None:
@@ -90,7 +115,7 @@ def _tell_adapters(model: nn.Module) -> None:
 
 
 def dequantize_weights(model: Model) -> Model:
-    """Turns `model`'s frozen layers back into unquantised ones in place, and returns it.
+    """Turns `model`'s frozen layers and experts into unquantised ones in place, and returns it.
 
     Each gets the class that it had before, and its real weight in the model's dtype, so that an
     adapter can be merged into it. The weights do not ask for gradients. An error or an interrupt
@@ -106,7 +131,8 @@ def dequantize_weights(model: Model) -> Model:
     """
     check_model(model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLinear)}
-    if not layers:
+    stacks = frozen_stacks(model)
+    if not layers and not stacks:
         warnings.warn("dequantize_weights changed nothing: no layer is frozen", stacklevel=2)
         return model
     offloads, dtypes = Offloads(model), _matrix_dtypes(model)
@@ -120,12 +146,16 @@ def dequantize_weights(model: Model) -> Model:
             )
         if ties[layer] not in weights:
             stored = offloads.weight(layer), offloads.stored(layer, "weight_scale")
-            real = thawed(layer, *stored, _dtype_around(layer, dtypes))
+            real = thawed(layer, *stored, _dtype_around(layer, layer.bias, dtypes))
             weights[ties[layer]] = nn.Parameter(real, requires_grad=False)
+    real_stacks = _real_stacks(stacks, offloads, dtypes)
     with all_or_nothing(model) as undo:
         _tell_adapters(model)
         for layer, tie in ties.items():
             thaw(layer, weights[tie])
             offloads.put_away(layer, undo)
+        for stack, weight in real_stacks.items():
+            thaw_stack(stack, weight)
+            offloads.put_away(stack.module, undo, stack.key)
         take_methods(model, undo)
     return model

@@ -9,6 +9,7 @@ from ..timer import Timer
 from . import (
     compiled,
     decode,
+    experts_model,
     fp8,
     fp8_error,
     fp8_kernels,
@@ -70,6 +71,7 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "compiled": compiled.run,
     "language": language.run,
     "lora_model": lora_model.run,
+    "experts_model": experts_model.run,
     "models": models.run,
     "fp8_kernels": fp8_kernels.run,
 }
@@ -81,5 +83,6 @@ def scoped(scope: Scope) -> dict[str, Callable[[Timer, Report], None]]:
         "compiled": partial(compiled.run, scope=scope),
         "language": partial(language.run, kernels=scope.kernels),
         "lora_model": partial(lora_model.run, kernels=scope.kernels),
+        "experts_model": partial(experts_model.run, kernels=scope.kernels),
         "models": partial(models.run, scope=scope),
     }

@@ -8,10 +8,11 @@ import torch
 
 from benchmarks import __main__ as cli
 from benchmarks import chart, contenders, demo, races, torchao_peer
-from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MODELS
+from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MIXTURES, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
+    experts_model,
     fp8_error,
     fp8_quality,
     generation,
@@ -34,6 +35,7 @@ TINY = {
     "vit": ({"embed_dim": 32, "depth": 1, "num_heads": 2, "num_classes": 10}, (2, 32)),
     "llama": ({**WIDTHS, "intermediate_size": 64, "num_key_value_heads": 1}, (2, 16)),
 }
+FEW = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 class LocalWorker:
@@ -56,6 +58,7 @@ class LocalWorker:
 def small(monkeypatch):
     changes = {
         cli: {"Timer": TinyTimer},
+        experts_model: {"LAYERS": 2, "PROMPT": 4, "NEW_TOKENS": 2, "STEPS": 1},
         generation: {"PROMPT": 4, "NEW_TOKENS": 2},
         language: {"installed_version": lambda name: "1"},
         language_quality: {"STEPS": 4},
@@ -83,9 +86,10 @@ def small(monkeypatch):
     for name, (config, size) in TINY.items():
         tiny = replace(MODELS[name], config={**MODELS[name].config, **config}, size=size)
         monkeypatch.setitem(MODELS, name, tiny)
-    for table in (LANGUAGE_MODELS, ADAPTED_MODELS):
+    for table in (LANGUAGE_MODELS, ADAPTED_MODELS, MIXTURES):
         for name, model in table.items():
-            tiny = replace(model, config={**model.config, **TINY["llama"][0]}, size=(2, 16))
+            config = {**model.config, **TINY["llama"][0], **(FEW if table is MIXTURES else {})}
+            tiny = replace(model, config=config, size=(2, 16))
             monkeypatch.setitem(table, name, tiny)
     monkeypatch.setitem(contenders.RECIPES, contenders.LIGER, contenders.Recipe())
 
@@ -95,7 +99,7 @@ def test_a_suite_measures_all_its_targets(name):
     if name in ("models", "compiled", "language", "language_quality", "generation", "serving"):
         pytest.importorskip("transformers")
         pytest.importorskip("timm")
-    if name == "lora_model":
+    if name in ("lora_model", "experts_model"):
         pytest.importorskip("peft")
         pytest.importorskip("compressed_tensors")
     report = Report(name)

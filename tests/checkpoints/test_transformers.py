@@ -191,11 +191,11 @@ def test_from_pretrained_names_a_bad_tensor(tmp_path, is_frozen, change, message
 
 
 @each_loader
-def test_fp8_experts_are_refused(tmp_path, load):
-    llama("mixtral").save_pretrained(tmp_path)
+def test_fp8_experts_outside_the_interface_are_refused(tmp_path, load):
+    llama("llama4_text", intermediate_size_mlp=64).save_pretrained(tmp_path)
     narrow = lambda k, v: v.to(torch.float8_e4m3fn) if "experts" in k else v  # noqa: E731
     edit(tmp_path, lambda state: {key: narrow(key, value) for key, value in state.items()})
-    with pytest.raises(ValueError, match=r"belongs to a MixtralExperts"):
+    with pytest.raises(ValueError, match=r"belongs to a Llama4TextExperts"):
         load(AUTO, tmp_path)
 
 

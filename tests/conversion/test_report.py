@@ -32,9 +32,12 @@ def test_layers_that_differ_have_rows_and_totals_of_their_own():
 
 
 def test_stacked_experts_count_by_those_that_a_token_visits():
-    model = lt.convert(llama("mixtral", num_local_experts=8, num_experts_per_tok=2))
+    model = llama("mixtral", num_local_experts=8, num_experts_per_tok=2)
+    lt.convert(model, skip=("experts",))
     share = round(100 * 2 * 3 * 32 * 64 / (2 * 3 * 32 * 64 + 4 * 32 * 32 + 32 * 99))
-    assert f"mlp.experts, with {share}%: its experts are stacked" in str(lt.report(model))
+    assert f"mlp.experts, with {share}%: convert has not run on it" in str(lt.report(model))
+    first, second, *_ = str(lt.report(lt.convert(model))).splitlines()
+    assert first == "GEMM work: 100% runs our ops, 0% in FP8" and "1 x experts" in second
 
 
 def test_frozen_layers_run_our_op_in_fp8():

@@ -11,13 +11,14 @@ from tests.support.frozen import (
     tiny_gpt2,
     tiny_llama,
 )
+from tests.support.mixtures import mixture
 
 accelerate = pytest.importorskip("accelerate")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 
 TOKENS = torch.arange(24).view(2, 12)
-each_model = pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
+each_model = pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2, mixture])
 each_split = pytest.mark.parametrize(
     ("main", "away"),
     [("cpu", "disk"), *(pytest.param(0, away, marks=pytest.mark.gpu) for away in ("cpu", "disk"))],

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torch_ltmatmul as lt
 from tests.support import zoo
 from tests.support.kinds import batch_for, counted
+from tests.support.mixtures import mixture, only_experts
 from tests.support.ranks import Cases, gradients, id_of, two_ranks  # noqa: F401
 
 cases = Cases()
@@ -40,6 +41,22 @@ def without_logits(mesh, way):
     assert output.logits is None and calls["rms_norm"] and calls["rotary"]
     assert calls["cross_entropy" if way.endswith("head") else "linear_cross_entropy"] == 1
     torch.testing.assert_close(output.loss, expected.loss)
+    torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-4)
+
+
+@cases(way=["ddp", "fsdp"], frozen=[False, True])
+def experts(mesh, way, frozen):
+    stock = mixture().to(mesh.device_type).train()
+    model = lt.convert(copy.deepcopy(stock))
+    if frozen:
+        lt.quantize_weights(model, filter=only_experts)
+        stock = lt.dequantize_weights(copy.deepcopy(model))
+    wrapped, batch = parallel(model, mesh, way), batch_for(stock)
+    for _ in range(2):
+        with counted() as calls:
+            output = wrapped(**batch)
+        output.loss.backward(), stock(**batch).loss.backward()
+    assert calls["experts"] == 1
     torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-4)
 
 

@@ -21,7 +21,7 @@ ALL = "rms_norm rotary cross_entropy linear_cross_entropy"
 NO_NORM = ALL.removeprefix("rms_norm ")
 REACHED = {
     **dict.fromkeys(("llama", "qwen3", "gemma2", "granite", "olmo2", "phi3", "glm4"), ALL),
-    **dict.fromkeys(("mixtral", "gpt_oss"), ALL),
+    **dict.fromkeys(("mixtral", "gpt_oss"), f"{ALL} experts"),
     **dict.fromkeys(("cohere", "gpt_neox", "gptj"), NO_NORM),
     "gpt2": "cross_entropy linear_cross_entropy",
     "bart": "",

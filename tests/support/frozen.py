@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torch_ltmatmul as lt
+from torch_ltmatmul.quantized.experts import frozen_stacks
 
 E4M3 = torch.float8_e4m3fn
 SCALINGS = ("tensor", "row", "block", "weight_only")
@@ -57,7 +58,8 @@ def unchanged(model):
 def settings(model):
     """What a frozen layer has beside its tensors."""
     layers = {name: model.get_submodule(name) for name in quantized_names(model)}
-    return {name: (m.scaling, m.input_limit, m.compute_dtype) for name, m in layers.items()}
+    stacks = {name: stack.module.compute_dtype for name, stack in frozen_stacks(model).items()}
+    return stacks | {n: (m.scaling, m.input_limit, m.compute_dtype) for n, m in layers.items()}
 
 
 def assert_same_model(actual, expected):
@@ -72,6 +74,11 @@ def with_real_weights(stock, frozen):
         layer, target = frozen.get_submodule(name), stock.get_submodule(name)
         real = real_weight(layer.weight, layer.weight_scale)
         target.weight.data.copy_(real if isinstance(target, nn.Linear) else real.T)
+    state, targets = frozen.state_dict(), stock.state_dict()
+    for name, stack in frozen_stacks(frozen).items():
+        parts = map(stack.as_rows, (state[name], state[f"{name}_scale"], targets[name]))
+        for data, scale, target in zip(*parts, strict=True):
+            target.copy_(real_weight(data, scale.flatten() if scale.numel() == 1 else scale))
     return stock
 
 

@@ -1,4 +1,4 @@
-"""What the tests of norms, rotary embeddings, losses and LoRA in converted models share."""
+"""What the tests of the kinds that `convert` reaches beside layers and blocks share."""
 
 import contextlib
 from collections import Counter
@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from tests.support import zoo
+from torch_ltmatmul import _stacked
 from torch_ltmatmul.conversion import adapters
 from torch_ltmatmul.conversion.kinds import loss, norm, rotation
 
@@ -17,6 +18,7 @@ _CALLERS = {
     "linear_cross_entropy": (loss, "linear_cross_entropy"),
     "lora_linear": (adapters, "lora_linear"),
     "lora_block": (adapters, "lora_block"),
+    "experts": (_stacked, "experts"),
 }
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .._libraries import is_transformers_model
-from ..functional import dequantize
+from ..functional import Scaling, dequantize
 from ..quantized import QuantizedLinear
+from ..quantized.experts import frozen_stacks
 from ..quantized.layer import was_conv1d
 from ..quantized.offload import Offloads
 from ..quantized.weights import GRANULARITIES, scale_shape
@@ -17,6 +18,10 @@ from .formats import Scheme, written_config
 def frozen_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     modules = model.named_modules(remove_duplicate=False)
     return {name: layer for name, layer in modules if isinstance(layer, QuantizedLinear)}
+
+
+def has_frozen(model: nn.Module) -> bool:
+    return bool(frozen_layers(model) or frozen_stacks(model))
 
 
 def _scheme(name: str, layer: QuantizedLinear) -> Scheme:
@@ -30,7 +35,7 @@ def _scheme(name: str, layer: QuantizedLinear) -> Scheme:
     return Scheme(granularity, layer.scaling, static, layer.input_limit, was_conv1d(layer))
 
 
-def quantization_config(model: nn.Module) -> dict[str, Any]:
+def quantization_config(model: nn.Module, experts: dict[str, Scaling]) -> dict[str, Any]:
     frozen = frozen_layers(model)
     others = [
         name
@@ -47,7 +52,7 @@ def quantization_config(model: nn.Module) -> dict[str, Any]:
         return [name, other] if is_free else [name]
 
     layers = {name: (_scheme(name, layer), layer.in_features) for name, layer in frozen.items()}
-    config = written_config(layers, others, aliases)
+    config = written_config(layers, others, aliases, experts)
     if is_base:
         config["ignore"].append("lm_head")
     return config

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,12 @@ from .files import read_json
 # The names of a layer's scales in all formats. Ours come first. Each multiplies, also an "_inv".
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
+# What follows the name of a stack of experts in those of its scales, and what precedes the last
+# part of that name for the scale of a stack whose real values the file has.
+STACK_SCALES = ("_scale", "_scale_inv")
+STACK_INPUT_SCALES = ("_input_scale", "_activation_scale")
+WIDENED_STACK = "scale_of_"
+OF_A_STACK = rf"_proj({'|'.join(STACK_SCALES + STACK_INPUT_SCALES)})$|(^|\.){WIDENED_STACK}\w+$"
 # Scales for an FP8 attention or KV cache, and ComfyUI's marker, which a model here has no use for.
 BYSTANDERS = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "scaled_fp8")
 
@@ -228,13 +234,17 @@ def _written_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 
 def written_config(
-    layers: dict[str, tuple[Scheme, int]], others: list[str], aliases: Callable[[str], list[str]]
+    layers: dict[str, tuple[Scheme, int]],
+    others: list[str],
+    aliases: Callable[[str], list[str]],
+    experts: Mapping[str, Scaling],
 ) -> dict[str, Any]:
     """The `quantization_config` of frozen layers, given with their input widths.
 
     Args:
         others: The model's other linear layers.
         aliases: All the names that a layer may have in a model that loads the checkpoint.
+        experts: The targets of experts that are stored one by one, with their granularity.
     """
     members: dict[Scheme, list[str]] = defaultdict(list)
     exceptions = {}
@@ -249,6 +259,10 @@ def written_config(
     # transformers 5.17 needs a group, even where every Linear is ignored.
     by_size = by_size or [Scheme("row", "weight_only", False)]
     groups = [_written_group(s, members[s] if i else ["Linear"]) for i, s in enumerate(by_size)]
+    for granularity in sorted(set(experts.values())):
+        if granularity != by_size[0].granularity or by_size[0].static:
+            targets = [target for target, own in experts.items() if own == granularity]
+            groups.append(_written_group(Scheme(granularity, "weight_only", False), targets))
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",

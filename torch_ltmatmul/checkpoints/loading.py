@@ -13,12 +13,16 @@ from torch import Tensor, nn
 from .._changes import Model, all_or_nothing, check_model
 from .._libraries import is_transformers_model
 from .._progress import with_progress
+from .._stacked import Stack
 from .._unscaled import WEIGHT_DTYPE
 from ..functional import dequantize
 from ..quantized import QuantizedLinear
+from ..quantized.experts import thaw_stack, warn_of_wide_state
 from ..quantized.offload import Offloads
 from ..quantized.readers import read_layers
 from ..quantized.selection import as_rows, freeze_layers
+from ..quantized.stack_selection import freeze_stacks
+from ..quantized.stacks import narrowed_stack
 from ..quantized.weights import FrozenWeight, Scales, narrowed
 from .files import find_files, open_files, read_json
 from .formats import read_schemes
@@ -38,10 +42,24 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
 
 
+def stored_stack(stack: Stack, values: Tensor, scales: Scales) -> Tensor:
+    """A file's FP8 or real values as a frozen stack holds them: with each expert's rows whole."""
+    rows = stack.as_rows(values)
+    if rows.dtype != WEIGHT_DTYPE:
+        rows = narrowed_stack(rows, stack.as_rows(scales.weight_scale))
+    return stack.as_rows(rows.contiguous())
+
+
 def _value(match: Match, device: torch.device | None) -> Tensor:
     slot, source, scales = match
     device = _destination(slot.tensor, device)
-    if scales is not None and match.is_widened:
+    stack = slot.stack
+    if stack is not None and scales is not None:
+        dtype = torch.float32 if match.is_widened else WEIGHT_DTYPE
+        value = stored_stack(stack, source.read(device, dtype), scales)
+    elif stack is not None and stack.is_frozen:
+        value = source.read(device, stack.module.compute_dtype)
+    elif scales is not None and match.is_widened:
         value = narrowed(source.read(device, torch.float32).t(), scales.weight_scale)
     else:
         value = source.read(device, slot.tensor.dtype if scales is None else WEIGHT_DTYPE)
@@ -87,7 +105,10 @@ def real_weight(layer: nn.Module, data: Tensor, scales: Scales, dtype: torch.dty
 
 
 def _assign(slot: Slot, value: Tensor, keeps_object: bool, undo: ExitStack) -> None:
-    if keeps_object:
+    if slot.stack is not None and slot.stack.is_frozen and isinstance(value, nn.Parameter):
+        warn_of_wide_state()
+        thaw_stack(slot.stack, value)
+    elif keeps_object:
         undo.callback(setattr, slot.tensor, "data", slot.tensor.data)
         slot.tensor.data = value.data  # an optimizer may already hold this Parameter
     else:
@@ -112,9 +133,9 @@ def load_fp8_checkpoint(
 
     Each layer whose stored weight is FP8 becomes a `QuantizedLinear`, with the scaling that
     `config.json` gives, or else the scales' shapes. If other code reads its weight, it gets the
-    real values instead. Other tensors take the dtype that they have in the model. If the model is
-    on the meta device, no 16-bit copy of a frozen weight ever exists. An error or an interrupt
-    leaves the model as it was.
+    real values instead. FP8 experts are frozen too. Other tensors take the dtype that they have in
+    the model. If the model is on the meta device, it never exists in 16 bits. An error or an
+    interrupt leaves the model as it was.
 
     Args:
         model: Its tensors have the checkpoint's names, or those that transformers loads them under.
@@ -146,6 +167,7 @@ def load_fp8_checkpoint(
         raise FileNotFoundError(f"{path} holds no .safetensors file")
     updates: list[tuple[Slot, Tensor]] = []
     layers: dict[nn.Module, FrozenWeight] = {}
+    stacks: dict[Stack, FrozenWeight] = {}
     with open_files(files) as stored:
         schemes, generation = read_schemes(folder), _generation_config(model, folder)
         names = Names(model, {k: v for k, v in stored.items() if not (ignore and ignore(k))})
@@ -158,6 +180,8 @@ def load_fp8_checkpoint(
         for (slot, _, scales), value in zip(matches, _read(matches, names, target), strict=True):
             if scales is None:
                 updates.append((slot, value))
+            elif slot.stack is not None:
+                stacks[slot.stack] = frozen_weight(value, scales)
             elif slot.module in read:
                 real = real_weight(slot.module, value, scales, slot.tensor.dtype)
                 updates.append((slot, nn.Parameter(real, slot.tensor.requires_grad)))
@@ -172,6 +196,7 @@ def load_fp8_checkpoint(
             keeps = is_filled and owners.setdefault(id(slot.tensor), value) is value
             _assign(slot, value, keeps, undo)
         freeze_layers(model, layers, undo)
+        freeze_stacks(model, stacks, undo)
         if generation is not None:
             model.generation_config = generation
         give_methods(model, undo)

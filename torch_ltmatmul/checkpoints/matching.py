@@ -7,16 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._stacked import Stack, stacks_of
 from .._torch_private import is_in_state_dict
 from .._unscaled import WEIGHT_DTYPE
 from ..quantized import QuantizedLinear
+from ..quantized.experts import FrozenExperts
 from ..quantized.layer import was_conv1d
 from ..quantized.selection import plain_weight
+from ..quantized.stack_selection import why_not_freezable
 from ..quantized.weights import Scales
 from .files import StoredTensor
 from .formats import Schemes
 from .names import Names
 from .scales import joined_scales, read_scales
+from .stack_scales import StackReader
 
 _NAMES_SHOWN = 5
 
@@ -32,6 +36,11 @@ class Slot(NamedTuple):
     @property
     def is_stored(self) -> bool:
         return is_in_state_dict(self.module, self.key)
+
+    @property
+    def stack(self) -> Stack | None:
+        """The same as a stack of experts, if it is one."""
+        return next((each for each in stacks_of(self.module) if each.key == self.key), None)
 
 
 class Match(NamedTuple):
@@ -53,6 +62,7 @@ def slots_of(model: nn.Module) -> list[Slot]:
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]
         if tensor is not None
         and not (isinstance(module, QuantizedLinear) and key in ("weight_scale", "input_scale"))
+        and not (isinstance(module, FrozenExperts) and key.endswith("_proj_scale"))
     ]
 
 
@@ -78,6 +88,7 @@ class Matcher:
     def __init__(self, model: nn.Module, names: Names, schemes: Schemes) -> None:
         self.names, self.schemes = names, schemes
         self.unused = set(names.stored)
+        self.stacks = StackReader(names, schemes, self.unused)
         self.slots = [slot for slot in slots_of(model) if slot.is_stored]
         self.aliases = defaultdict(list)  # a file holds a tied tensor under any one of its names
         for slot in self.slots:
@@ -110,18 +121,23 @@ class Matcher:
         return matches
 
     def is_frozen(self, slot: Slot, source: StoredTensor) -> bool:
+        if slot.stack is not None:
+            return source.is_fp8 or self.stacks.is_widened(slot.name)
         is_conv1d = slot.key == "weight" and was_conv1d(slot.module)
         return source.is_fp8 or (is_conv1d and self.schemes.is_widened(_layer_names(slot, source)))
 
     def match(self, slot: Slot, source: StoredTensor) -> Match:
         weight = plain_weight(slot.module) if slot.key == "weight" else None
-        is_frozen = self.is_frozen(slot, source)
-        if is_frozen and weight is None:
+        is_frozen, stack = self.is_frozen(slot, source), slot.stack
+        if is_frozen and stack is not None and (why := why_not_freezable(stack)):
+            raise ValueError(f"{source.name} is FP8, but its experts cannot be frozen: {why}")
+        if is_frozen and weight is None and stack is None:
             raise ValueError(
                 f"{source.name} is FP8, but {slot.name} belongs to a {type(slot.module).__name__} "
                 "and is not the weight of a plain linear layer"
             )
-        needs_fp8 = source.is_fp8 or (slot.tensor.dtype == WEIGHT_DTYPE and not is_frozen)
+        stays_fp8 = slot.tensor.dtype == WEIGHT_DTYPE and stack is None  # a stack would thaw
+        needs_fp8 = source.is_fp8 or (stays_fp8 and not is_frozen)
         if needs_fp8 and source.dtype != "F8_E4M3":
             raise ValueError(f"{source.name} must be F8_E4M3, but is {source.dtype}")
         if slot.tensor.is_floating_point() and not source.dtype.startswith(("F", "BF")):
@@ -139,6 +155,8 @@ class Matcher:
         return Match(slot, source, self._scales(slot, source) if is_frozen else None)
 
     def _scales(self, slot: Slot, weight: StoredTensor) -> Scales:
+        if slot.stack is not None:
+            return self.stacks.scales(slot.name, slot.stack, weight)
         if weight.parts:
             return joined_scales(weight, [self._scales(slot, part) for part in weight.parts])
         own, stored = (name.removesuffix("weight") for name in (slot.name, weight.name))

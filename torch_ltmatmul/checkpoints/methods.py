@@ -17,11 +17,13 @@ from torch import nn
 from .._classes import Method, Override, override_of, replace_class, subclass
 from .._libraries import is_transformers_model, live_transformers_models, output_heads
 from ..quantized import QuantizedLinear
+from ..quantized.experts import frozen_stacks
 from ..quantized.layer import was_conv1d
-from .description import frozen_layers, quantization_config, with_real_conv1d
+from .description import frozen_layers, has_frozen, quantization_config, with_real_conv1d
 from .files import INDEX, SINGLE
 from .formats import CONFIG_KEYS
 from .names import is_rearranged_when_saved
+from .stack_files import stored_stacks
 
 
 def _configs(model: Any) -> Iterator[Any]:
@@ -54,10 +56,11 @@ def _warn_if_stock_cannot_load(model: Any) -> None:
 def _make_save_pretrained(stock: type[nn.Module], name: str) -> Method:
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         save, frozen = getattr(stock, name), frozen_layers(self)
-        if not frozen and getattr(self, "hf_quantizer", None) is not None:
+        if not has_frozen(self) and getattr(self, "hf_quantizer", None) is not None:
             return save(self, *args, **kwargs)
         call = inspect.signature(save).bind(self, *args, **kwargs)
         options = call.arguments
+        experts: dict[str, Any] = {}
         if not getattr(self, "_hf_peft_config_loaded", False):  # which saves the adapter alone
             _warn_if_stock_cannot_load(self)
             if any(map(was_conv1d, frozen.values())):
@@ -65,14 +68,18 @@ def _make_save_pretrained(stock: type[nn.Module], name: str) -> Method:
                 options["state_dict"] = with_real_conv1d(self, state)
             if is_rearranged_when_saved(self, [f"{path}.weight" for path in frozen]):
                 options["save_original_format"] = False
+            if frozen_stacks(self):
+                state = options.get("state_dict") or self.state_dict()
+                in_original_format = options.get("save_original_format", True)
+                options["state_dict"], experts = stored_stacks(self, state, in_original_format)
         single = Path(options["save_directory"], SINGLE)
         index = single.with_name(INDEX)
         written = index.exists() and index.stat().st_mtime_ns
         with ExitStack() as restore:
             strip_config(self, restore)
-            if frozen:
+            if has_frozen(self):
                 restore.callback(vars(self.config).pop, CONFIG_KEYS[0], None)
-                vars(self.config)[CONFIG_KEYS[0]] = quantization_config(self)
+                vars(self.config)[CONFIG_KEYS[0]] = quantization_config(self, experts)
             result = save(*call.args, **call.kwargs)
         if index.exists() and index.stat().st_mtime_ns != written:
             single.unlink(missing_ok=True)  # an old one would win over the new shards
@@ -110,7 +117,7 @@ def give_methods(model: nn.Module, undo: ExitStack, *, is_whole: bool = False) -
     `is_whole` says that no model lies around this one, which saves a tenth of a second's search.
     """
     for each in _models_around(model, is_whole):
-        makers = {"save_pretrained": _make_save_pretrained} if frozen_layers(each) else {}
+        makers = {"save_pretrained": _make_save_pretrained} if has_frozen(each) else {}
         if any(isinstance(head, QuantizedLinear) for head in output_heads(each, {})):
             makers["resize_token_embeddings"] = _make_resize
         undo.callback(object.__setattr__, each, "__class__", type(each))
@@ -121,7 +128,7 @@ def give_methods(model: nn.Module, undo: ExitStack, *, is_whole: bool = False) -
 def take_methods(model: nn.Module, undo: ExitStack) -> None:
     """Undoes `give_methods` wherever no frozen layer is left."""
     for each in _models_around(model):
-        if _own_classes(each) and not frozen_layers(each):
+        if _own_classes(each) and not has_frozen(each):
             undo.callback(object.__setattr__, each, "__class__", type(each))
             for kind in _own_classes(each).values():  # from the top down
                 replace_class(each, kind, kind.__bases__[0])

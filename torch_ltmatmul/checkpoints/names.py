@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._libraries import is_transformers_model
 from .files import StoredTensor
-from .formats import BYSTANDERS, INPUT_SCALES, WEIGHT_SCALES
+from .formats import BYSTANDERS, INPUT_SCALES, OF_A_STACK, WEIGHT_SCALES
 
 
 def _leaf(name: str) -> str:
@@ -39,7 +39,7 @@ class _Renamer:
             base_model_prefix=self.model.base_model_prefix,
             meta_state_dict=self.own,
         )
-        is_scale = _leaf(name) in (*WEIGHT_SCALES, *INPUT_SCALES)
+        is_scale = _leaf(name) in (*WEIGHT_SCALES, *INPUT_SCALES) or re.search(OF_A_STACK, name)
         renamed, pattern = rename(self.renamings, [] if is_scale else self.converters)
         if renamed not in self.own and name in self.own:
             return name, None

@@ -20,6 +20,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .._stacked import Stack
 from .._unscaled import WEIGHT_DTYPE, plain
 from ..functional import Scaling
 from ..quantized.offload import Offloads
@@ -31,10 +32,20 @@ from ..quantized.selection import (
     quantized_layers,
     select,
 )
+from ..quantized.stack_selection import freeze_stacks, quantized_stacks, select_stacks
+from ..quantized.stacks import quantized_stack
 from ..quantized.weights import FrozenWeight, Scales, narrowed, quantized
 from .files import open_files
-from .formats import BYSTANDERS, INPUT_SCALES, OURS, WEIGHT_SCALES, read_schemes
-from .loading import frozen_weight, real_weight
+from .formats import (
+    BYSTANDERS,
+    INPUT_SCALES,
+    OF_A_STACK,
+    OURS,
+    STACK_SCALES,
+    WEIGHT_SCALES,
+    read_schemes,
+)
+from .loading import frozen_weight, real_weight, stored_stack
 from .matching import Match, Matcher, check_values, some
 from .methods import give_methods, strip_config
 from .names import Names
@@ -91,6 +102,9 @@ class Quantizer(HfQuantizer):
         self.chosen: dict[str, Any] = {}  # in any other, by the names of their weights
         self.later: dict[str, nn.Module] = {}  # those of them that wait for the end of the load
         self.scales: dict[nn.Module, Scales] = {}
+        self.stacks: dict[str, Stack] = {}  # the experts to freeze, by the names of their weights
+        self.stack_scales: dict[str, Scales] = {}  # from the checkpoint, or as they are quantised
+        self.to_narrow: set[str] = set()  # the stacks that become FP8 as they are loaded
 
     def is_serializable(self) -> bool:
         return True
@@ -105,11 +119,13 @@ class Quantizer(HfQuantizer):
         with torch.device("cpu"), open_files(_readable(files)) as stored:
             self._match(model, stored, files[0].parent)
         self.dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        self.pre_quantized = bool(self.matches)
-        if self.matches:
+        self.is_fp8 = bool(self.matches)
+        if self.is_fp8:
             self._prepare_for_fp8(model)
         else:
             self._choose(model)
+        # Only without this does transformers hand us the tensors that we ask for.
+        self.pre_quantized = self.is_fp8 and not self.to_narrow
 
     def _match(self, model: Any, stored: dict[str, Any], folder: Path) -> None:
         request = self.quantization_config
@@ -121,25 +137,30 @@ class Quantizer(HfQuantizer):
             if source is not None and matcher.is_frozen(slot, source):
                 self.matches.append(matcher.match(slot, source))
             elif source is not None:
-                plain.add(source.name.removesuffix("weight"))
-        scales = {prefix + key for prefix in plain for key in WEIGHT_SCALES}
+                plain |= {part.name for part in source.parts or [source]}
+        scales = {name.removesuffix("weight") + key for name in plain for key in WEIGHT_SCALES}
+        scales |= {name + end for name in plain if name.endswith("_proj") for end in STACK_SCALES}
         if stray := scales & matcher.unused:
             raise ValueError(f"the weight beside the checkpoint's {some(stray)} is not F8_E4M3")
-        found = {match.scales.scaling for match in self.matches if match.scales}
+        layers = [match for match in self.matches if match.slot.stack is None]
+        found = {match.scales.scaling for match in layers or self.matches if match.scales}
         if found and request.scaling is not None and found != {request.scaling}:
             message = f"this checkpoint is FP8 already, so it keeps its scaling {sorted(found)}"
             warnings.warn(f"{message} and does not get {request.scaling!r}", stacklevel=1)
-        ours = rf"\.({'|'.join((*WEIGHT_SCALES, *INPUT_SCALES, *BYSTANDERS))})$"
+        ours = rf"\.({'|'.join((*WEIGHT_SCALES, *INPUT_SCALES, *BYSTANDERS))})$|{OF_A_STACK}"
         ignored = model._keys_to_ignore_on_load_unexpected
         self.ignored, model._keys_to_ignore_on_load_unexpected = ignored, {*(ignored or ()), ours}
 
     def _prepare_for_fp8(self, model: Any) -> None:
         """transformers gives each tensor the dtype and shape of the parameter that waits for it."""
         sources = {match.slot.name: match.source for match in self.matches}
-        for slot, source, _ in self.matches:
+        for slot, source, scales in self.matches:
+            if slot.stack is not None and scales is not None:
+                self.stacks[slot.name], self.stack_scales[slot.name] = slot.stack, scales
+                self.to_narrow |= set() if source.is_fp8 else {slot.name}
             if source.is_fp8:
                 empty = torch.empty(source.shape, dtype=WEIGHT_DTYPE, device="meta")
-                slot.module.weight = nn.Parameter(empty, requires_grad=False)
+                setattr(slot.module, slot.key, nn.Parameter(empty, requires_grad=False))
         for name, first in list(model.all_tied_weights_keys.items()):
             if sources.get(name) is not sources.get(first):  # an FP8 head beside its embedding
                 del model.all_tied_weights_keys[name]
@@ -148,36 +169,52 @@ class Quantizer(HfQuantizer):
     def _choose(self, model: Any) -> None:
         ties = model.all_tied_weights_keys
         chosen, left = select(model, None)
-        if not chosen:
+        self.stacks = select_stacks(model, None)
+        if not chosen and not self.stacks:
             warnings.warn(nothing_frozen("from_pretrained", left), stacklevel=1)
         tied = {*ties, *ties.values()}
+        self.to_narrow = self.stacks.keys() - tied
         for name, layer in chosen.items():
             (self.later if f"{name}.weight" in tied else self.chosen)[f"{name}.weight"] = layer
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self.chosen
+        return param_name in self.chosen or param_name in self.to_narrow
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return 1 if param_name in self.chosen else param.element_size()
+        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
 
+    def _quantize_layer(self, name: str, weight: Tensor) -> Tensor:
+        layer = self.chosen[name]
+        data, scale = quantized(name, as_rows(layer, weight), self.scaling)
+        self.scales[layer] = Scales(scale, self.scaling)
+        return as_rows(layer, data)
+
+    def _quantize_stack(self, name: str, weight: Tensor) -> Tensor:
+        stack = self.stacks[name]
+        if self.is_fp8:
+            return stored_stack(stack, weight, self.stack_scales[name])
+        data, scale = map(stack.as_rows, quantized_stack(name, stack.as_rows(weight), self.scaling))
+        self.stack_scales[name] = Scales(scale, self.scaling)
+        return data
+
     def quantize(self, name: str, value: Any) -> Any:
-        layer, weight = self.chosen.get(name), value[0] if isinstance(value, list) else value
-        if layer is None:
+        is_stack, weight = name in self.to_narrow, value[0] if isinstance(value, list) else value
+        owner = self.stacks[name] if is_stack else self.chosen.get(name)
+        if owner is None:
             return value
         try:
-            if weight.shape != layer.weight.shape:
-                shapes = f"{list(weight.shape)}, but the model needs {list(layer.weight.shape)}"
+            if weight.shape != owner.weight.shape:
+                shapes = f"{list(weight.shape)}, but the model needs {list(owner.weight.shape)}"
                 raise ValueError(f"{name} has the shape {shapes}")
-            data, scale = quantized(name, as_rows(layer, weight), self.scaling)
+            data = (self._quantize_stack if is_stack else self._quantize_layer)(name, weight)
         except Exception as error:
             self.quantization_config.errors.append(error)
             raise
         _page_out(weight)
-        self.scales[layer] = Scales(scale, self.scaling)
-        return as_rows(layer, data)
+        return data
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
         undo, offloads = ExitStack(), Offloads(model)  # a failed load returns no model to restore
@@ -185,14 +222,17 @@ class Quantizer(HfQuantizer):
         for key in ("hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(key, None)
         strip_config(model, undo)
-        frozen = self._loaded(model, offloads) if self.matches else self._made(model, offloads)
+        frozen = self._loaded(model, offloads) if self.is_fp8 else self._made(model, offloads)
         freeze_layers(model, frozen, undo)
+        stacks = self._frozen_stacks(offloads)
+        freeze_stacks(model, stacks, undo)
         plan = model._get_dtype_plan(model.config.dtype)
         for name, tensor in model.state_dict(keep_vars=True).items():
             kept = [dtype for key, dtype in plan.items() if re.search(key.replace("*", ".*"), name)]
             dtype = [*kept, self.dtypes.get(name, tensor.dtype)][0]
-            layer = model.get_submodule(name.rpartition(".")[0])
-            if layer in frozen and name.endswith(".weight"):
+            path, _, key = name.rpartition(".")
+            layer = model.get_submodule(path)
+            if (layer in frozen and key == "weight") or (layer, key) in stacks:
                 layer.compute_dtype = dtype
             elif tensor.dtype != dtype:  # transformers 5.17 does not cast what it has renamed
                 tensor.data = tensor.data.to(dtype)
@@ -204,6 +244,8 @@ class Quantizer(HfQuantizer):
         read, frozen = read_layers(model), {}
         weights: dict[str, nn.Parameter] = {}
         for match in self.matches:
+            if match.slot.stack is not None:
+                continue
             (name, layer, *_), source, scales = match
             assert scales is not None
             if source.name not in weights:
@@ -223,6 +265,24 @@ class Quantizer(HfQuantizer):
             else:
                 frozen[layer] = frozen_weight(weights[source.name], scales)
         return frozen
+
+    def _frozen_stacks(self, offloads: Offloads) -> dict[Stack, FrozenWeight]:
+        frozen, later = {}, {}
+        weights: dict[int, nn.Parameter] = {}
+        for name, stack in self.stacks.items():
+            scales = self.stack_scales.get(name)
+            # A weight that goes to disk may be read from the checkpoint again, as it was.
+            stored = offloads.stored(*stack)
+            if scales is None or not (self.is_fp8 or stored.dtype == WEIGHT_DTYPE):
+                later[name] = stack
+                continue
+            if self.is_fp8 and name not in self.to_narrow:  # transformers may have widened it
+                stored = stored.to(WEIGHT_DTYPE)
+            if id(stack.weight) not in weights:
+                data = stored_stack(stack, stored, scales)
+                weights[id(stack.weight)] = nn.Parameter(data, requires_grad=False)
+            frozen[stack] = frozen_weight(weights[id(stack.weight)], scales)
+        return frozen | quantized_stacks(later, self.scaling, offloads)
 
     def _made(self, model: Any, offloads: Offloads) -> dict[nn.Module, FrozenWeight]:
         frozen, later = {}, {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._changes import check_model
 from .._libraries import is_transformers_model
 from ..quantized.offload import Offloads
-from .description import frozen_layers, quantization_config, with_real_conv1d
+from .description import has_frozen, quantization_config, with_real_conv1d
 from .files import INDEX, SINGLE, find_files, read_json, safetensors_library
 from .formats import CONFIG_KEYS
 from .methods import give_methods
@@ -37,7 +37,7 @@ def _write_plain_model(model: nn.Module, folder: Path, config: dict[str, Any]) -
     }
     safetensors_library().torch.save_file(tensors, folder / SINGLE, {"format": "pt"})
     config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
-    text = json.dumps(config | {CONFIG_KEYS[0]: quantization_config(model)}, indent=2)
+    text = json.dumps(config | {CONFIG_KEYS[0]: quantization_config(model, {})}, indent=2)
     (folder / "config.json").write_text(text + "\n", encoding="utf-8")
 
 
@@ -49,7 +49,7 @@ def save_fp8_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> Non
     are replaced only once all the new ones are written.
 
     Args:
-        model: Any module that has a `QuantizedLinear`.
+        model: Any module that has a `QuantizedLinear` or frozen experts.
         folder: It is made if need be. The weights of an earlier checkpoint in it are removed.
 
     Example:
@@ -60,7 +60,7 @@ def save_fp8_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> Non
         ['config.json', 'model.safetensors']
     """
     check_model(model)
-    if not frozen_layers(model):
+    if not has_frozen(model):
         raise ValueError(
             f"this {type(model).__name__} has no frozen layer: call quantize_weights first"
         )

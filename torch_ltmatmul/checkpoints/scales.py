@@ -17,7 +17,7 @@ _CPU = torch.device("cpu")
 _SCALE_DTYPES = ("F64", "F32", "F16", "BF16", "F8_E8M0")
 
 
-def _read_scale(scale: StoredTensor) -> Tensor:
+def read_scale(scale: StoredTensor) -> Tensor:
     if scale.dtype not in _SCALE_DTYPES:
         raise ValueError(f"{scale.name} must hold floating-point values, but is {scale.dtype}")
     values = scale.read(_CPU, torch.float32)
@@ -36,7 +36,7 @@ def _weight_scale(
         other = {"tensor": (), "row": shape[:1], "block": (shape[0], 1, shape[-1], 1)}[granularity]
         lone = math.prod(scale.shape) == math.prod(shape) == len(shapes) == 1
         if scale.shape in (shape, other) or lone:
-            return _read_scale(scale).reshape(shape), granularity
+            return read_scale(scale).reshape(shape), granularity
     raise ValueError(
         f"{scale.name} must have the shape {' or '.join(str(list(s)) for s in shapes.values())} "
         f"for a weight of {list(size)}, but has {list(scale.shape)}"
@@ -48,7 +48,7 @@ def _input_scale(scale: StoredTensor) -> Tensor:
         raise ValueError(
             f"{scale.name} must have one element, but has the shape {list(scale.shape)}"
         )
-    value = _read_scale(scale).reshape(1)
+    value = read_scale(scale).reshape(1)
     if value <= 0:
         raise ValueError(f"{scale.name} must be positive, but is {value.item()}")
     return value

@@ -97,11 +97,11 @@ def convert(
 ) -> Model:
     """Makes `model` run our ops, in place, and returns it.
 
-    It reaches linear layers, MLP blocks, PEFT's LoRA layers, RMS norms, rotary embeddings and a
-    language model's loss. Modules and parameters stay the same objects, with their hooks, ties and
-    `state_dict` keys. What is in doubt is left alone: `report` says why. If anything fails,
-    nothing has changed. A later call decides anew for the layers that it takes, and takes over
-    adapters that have been added since. One that changes nothing warns.
+    It reaches linear layers, MLP blocks, stacked experts, PEFT's LoRA layers, RMS norms, rotary
+    embeddings and a language model's loss. Modules and parameters stay the same objects, with their
+    hooks, ties and `state_dict` keys. What is in doubt is left alone: `report` says why. If
+    anything fails, nothing has changed. A later call decides anew for the layers that it takes, and
+    takes over adapters that have been added since. One that changes nothing warns.
 
     Args:
         model: any module, also on the meta device or dispatched by Accelerate.

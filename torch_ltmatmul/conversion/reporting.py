@@ -19,7 +19,7 @@ from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
 from .adapters import LORA_A, SCALING, Operands, active_adapter, device_of, inside, is_taken
 from .changes import fused_class
-from .kinds import lora, running, why_not_adaptable
+from .kinds import experts, lora, running, why_not_adaptable
 from .layers import NOTE, ORIGIN, is_fusible, is_linear, is_ours, scaling_of
 from .recipe import RECIPE, FusedOp, Modules, Recipe, resolve
 from .recognition import count_layers, recognise
@@ -154,6 +154,8 @@ def _fused_block(block: nn.Module, recipe: Recipe) -> _Verdict:
 
 
 def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
+    if found := experts.verdict(block, _UNSEEN):
+        return found
     if RECIPE in vars(block):
         return _fused_block(block, vars(block)[RECIPE])
     if isinstance(block, Block):
@@ -181,13 +183,17 @@ def _block(block: nn.Module, barred: dict[nn.Module, str]) -> _Verdict | None:
 
 
 def _totals(model: nn.Module, records: Report) -> str:
-    work, kinds = [*other_work(model)], Counter[str]()
+    stacked = {r.name: r for r in records if experts.verdict(model.get_submodule(r.name), _UNSEEN)}
+    reasons = {name: "" if r.status == "fused" else r.reason for name, r in stacked.items()}
+    work, kinds = [*other_work(model, reasons)], Counter[str]()
     adapters = waiting = 0
     for name, _, status, fp8, reason in records:
         module = model.get_submodule(name)
         if is_linear(module):
             k, n = features(module)
             work.append(Work(name, k * n, fp8 is not None, reason if status == "skipped" else ""))
+        elif name in stacked:
+            kinds["experts"] += status == "fused"
         elif status == "fused" and RECIPE in vars(module):
             kinds.update(fused.op for fused in vars(module)[RECIPE].fused())
         elif status == "fused" and isinstance(module, Block):

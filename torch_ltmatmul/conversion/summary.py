@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -20,8 +20,11 @@ class Work(NamedTuple):
     why_not_ours: str = ""
 
 
-def other_work(model: nn.Module) -> Iterator[Work]:
-    """That of the weights which no linear layer holds."""
+def other_work(model: nn.Module, experts: Mapping[str, str]) -> Iterator[Work]:
+    """That of the weights which no linear layer holds.
+
+    `experts` names the modules that our op could serve, each with the reason why it does not.
+    """
     config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     for name, module in model.named_modules():
@@ -29,11 +32,12 @@ def other_work(model: nn.Module) -> Iterator[Work]:
         if isinstance(module, nn.MultiheadAttention):
             size = sum(each.numel() for each in own if each.dim() == 2)
             yield Work(name, size, False, "MultiheadAttention multiplies by its own weights")
-        elif "expert" in type(module).__name__.lower():
+        elif name in experts or "expert" in type(module).__name__.lower():
+            why = experts.get(name, "its experts do not follow transformers' experts interface")
             for stack in (each for each in own if each.dim() == 3 and len(each)):
                 chosen = getattr(config, "num_experts_per_tok", None) or len(stack)
                 size = stack.numel() * min(chosen, len(stack)) // len(stack)
-                yield Work(name, size, False, "its experts are stacked in one parameter")
+                yield Work(name, size, not why and stack.element_size() == 1, why)
 
 
 def _ranges(indices: Iterable[int]) -> str:

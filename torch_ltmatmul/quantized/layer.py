@@ -1,7 +1,7 @@
 """A linear layer whose frozen weight is stored in FP8."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -142,7 +142,7 @@ class QuantizedLinear(nn.Linear):
                 f"casts it to the dtype of the layer's weight, {SPARE}, or {THAW}"
             )
         if type(input) is not Tensor and is_guarded(input):
-            raise unusable(vars(input)["_lt_origin"].label, self._label())
+            raise unusable(vars(input)["_lt_origin"], self._label())
         if self.input_limit is not None:
             input = input.clamp(-self.input_limit, self.input_limit)
         with without_subclasses():
@@ -186,19 +186,8 @@ class QuantizedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         frozen = (self.weight, self.weight_scale, self.input_scale)
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            if not any(tensor is other for other in frozen):
-                return fn(tensor)
-            # Casts pass integers by, while moves, `to_empty` and `share_memory` still apply.
-            bits = tensor.data.view(_SAME_SIZE_INTEGER[tensor.element_size()])
-            applied = fn(bits)
-            if applied.dtype != bits.dtype:  # Module.type casts integers too
-                applied = bits.to(applied.device)
-            return applied.view(tensor.dtype)
-
         with without_subclasses():
-            super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(keeping_dtypes(fn, frozen), recurse)  # type: ignore[no-untyped-call]
         guard(self._parameters["weight"], self)
         self.compute_dtype = fn(self.weight.new_empty(0, dtype=self.compute_dtype)).dtype
         return self
@@ -254,6 +243,24 @@ class QuantizedLinear(nn.Linear):
         static = "" if self.input_scale is None else ", static=True"
         limit = "" if self.input_limit is None else f", input_limit={self.input_limit}"
         return f"{super().extra_repr()}, scaling={self.scaling!r}{static}{limit}"
+
+
+def keeping_dtypes(
+    fn: Callable[[Tensor], Tensor], frozen: Sequence[Tensor | None]
+) -> Callable[[Tensor], Tensor]:
+    """`fn` of `Module._apply`, but for its casts of the `frozen` tensors."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not any(tensor is other for other in frozen):
+            return fn(tensor)
+        # Casts pass integers by, while moves, `to_empty` and `share_memory` still apply.
+        bits = tensor.data.view(_SAME_SIZE_INTEGER[tensor.element_size()])
+        applied = fn(bits)
+        if applied.dtype != bits.dtype:  # Module.type casts integers too
+            applied = bits.to(applied.device)
+        return applied.view(tensor.dtype)
+
+    return apply
 
 
 def was_conv1d(layer: nn.Module) -> bool:

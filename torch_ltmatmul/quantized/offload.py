@@ -39,11 +39,11 @@ class Offloads(dict[nn.Module, _Place]):
             tensor = hook.weights_map[prefix + key]
         return plain(tensor).detach()
 
-    def weight(self, layer: nn.Module) -> Tensor:
+    def weight(self, layer: nn.Module, key: str = "weight") -> Tensor:
         """The weight, in the dtype that the layer gets it in."""
-        return self.stored(layer).to(layer.get_parameter("weight").dtype)
+        return self.stored(layer, key).to(layer.get_parameter(key).dtype)
 
-    def put_away(self, layer: nn.Module, undo: ExitStack) -> None:
+    def put_away(self, layer: nn.Module, undo: ExitStack, weight: str = "weight") -> None:
         """Hands a layer's new weight and scales to its hook, which then keeps them in RAM."""
         if layer not in self:
             return
@@ -51,7 +51,7 @@ class Offloads(dict[nn.Module, _Place]):
         store, prefix = hook.weights_map, getattr(hook.weights_map, "prefix", "") + prefix
         store = getattr(store, "dataset", store)
         entries = store.state_dict if hasattr(store, "all_keys") else store
-        for key in ("weight", "weight_scale", "input_scale"):
+        for key in (weight, f"{weight}_scale", "input_scale"):
             tensor = layer._parameters.get(key, layer._buffers.get(key))
             if tensor is None or tensor.is_meta:  # a file holds these values already
                 continue
@@ -61,11 +61,11 @@ class Offloads(dict[nn.Module, _Place]):
             else:
                 undo.callback(entries.pop, name, None)
             entries[name] = plain(tensor).detach().cpu()
-            if key == "weight":
+            if key == weight:
                 layer._parameters[key] = nn.Parameter(
                     tensor.new_empty(tensor.shape, device="meta"), requires_grad=False
                 )
             else:
                 layer._buffers[key] = tensor.to(hook.execution_device)
-        if "weight_scale" in layer._buffers:
-            guard(layer._parameters["weight"], layer)
+        if f"{weight}_scale" in layer._buffers:
+            guard(layer._parameters[weight], layer, weight)

@@ -1,4 +1,4 @@
-"""What `convert` reaches beside linear layers and blocks: norms, rotary, the loss and LoRA.
+"""What `convert` reaches beside linear layers and blocks: norms, rotary, loss, LoRA, experts.
 
 Each kind gives a module a subclass that replaces one method. `probing` tells what code computes,
 and `patches` whether it is still that code.
@@ -14,19 +14,20 @@ from torch import nn
 from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
 from ..._libraries import has_foreign_forward, is_lora_linear, is_peft_model, is_transformers_model
+from ..._stacked import gate_of
 from ...quantized import QuantizedLinear
 from ..adapters import UNKNOWN
-from . import attention, head, lora, loss, norm
+from . import attention, experts, head, lora, loss, norm
 from .patches import WATCH, is_unpatched, writes_in_place
 
 Kind = Literal["norm", "rotary", "loss", "lora", "experts"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-STATE = norm.NORM, head.HEAD  # what the kinds keep in a module's __dict__
+STATE = norm.NORM, head.HEAD, experts.GATE  # what the kinds keep in a module's __dict__
 
 _MAKERS = (
     *(norm.make_forward, attention.make_method, head.make_forward, loss.make_property),
-    *(lora.make_forward, lora.make_block_forward),
+    *(lora.make_forward, lora.make_block_forward, experts.make_forward),
 )
 
 
@@ -83,6 +84,12 @@ def _convert_norm(module: nn.Module, known: dict[Any, Any], copies: bool) -> Non
             vars(module)[norm.NORM] = found._replace(copies=copies)
 
 
+def _convert_experts(module: nn.Module) -> None:
+    is_given = experts.make_forward in _overrides(module)
+    if is_given or _give(module, "forward", experts.make_forward):
+        vars(module)[experts.GATE] = gate_of(module)
+
+
 def _convert_loss(model: nn.Module, logits: bool) -> None:
     if not _overrides(model) and loss.has_causal_loss(model):
         _give(model, "loss_function", loss.make_property)
@@ -125,6 +132,8 @@ def convert_kinds(model: nn.Module, skip: frozenset[Kind], logits: bool) -> None
     for module in model.modules():
         if "norm" not in skip and _overrides(module).keys() <= {norm.make_forward}:
             _convert_norm(module, norms, module in exposed)
+        if "experts" not in skip and experts.is_convertible(module):
+            _convert_experts(module)
         if "loss" not in skip:
             _convert_loss(module, logits)
         if "rotary" not in skip and not _overrides(module):
