@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ._library import ops
 from .functional import (
+    experts,
     gated_mlp,
+    grouped_linear,
     linear,
     linear_fp8,
     lora_linear,
@@ -137,9 +139,21 @@ def _product_flops(a: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
     return 2 * a.numel() * out_val.shape[-1]
 
 
+def _matmul_rows_flops(a: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
+    """For a product that may read a row of `a` several times."""
+    return 2 * out_val.numel() * a.shape[-1]
+
+
 def _hidden_flops(*args: Any, **_: Any) -> int:
     first, first_b, up_b, last_a = args[0], args[2], args[5], args[6]
     return _layer_flops(first, first_b, up_b, last_a)
+
+
+def _experts_flops(*args: Any, **_: Any) -> int:
+    """Slots that name no expert count too, since a formula sees only shapes."""
+    index, weights = args[1], args[3:5]
+    count: int = 2 * index.numel() * sum(math.prod(weight.shape[1:]) for weight in weights)
+    return count
 
 
 _ONE_LAYER = (Layer("weight", "bias", ("N", "K")),)
@@ -174,6 +188,8 @@ _ROWS = (
         unfused_packed_gated_mlp,
     ),
     Op("lora_linear", lora_linear, flops=_lora_flops),
+    Op("grouped_linear", grouped_linear, flops=_matmul_rows_flops),
+    Op("experts", experts, flops=_experts_flops),
     Op("cross_entropy", cross_entropy, sharding="loss"),
     Op("linear_cross_entropy", linear_cross_entropy, _ONE_LAYER, "loss"),
     Op("matmul_epilogue", matmul_epilogue, flops=_matmul_flops),
@@ -195,6 +211,14 @@ PRIVATE_OPS: dict[str, Formula | None] = {
     "_lora_product": _product_flops,
     "_lora_hidden": _hidden_flops,
     "_lora_hidden_backward": lambda *args, **_: 2 * _hidden_flops(*args),
+    "_grouped_product": _matmul_rows_flops,
+    "_grouped_outer_products": _product_flops,
+    "_sort_slots": None,
+    "_gather_rows": None,
+    "_combine_rows": None,
+    "_group_sums": None,
+    "_expert_gate": None,
+    "_expert_gate_backward": None,
     "_lora_factors": None,
     "_lora_dropout": None,
     "_cross_entropy_forward": None,

@@ -4,6 +4,7 @@ Sizes are row-major: `input [..., K]`, `weight [N, K]`, `bias [N]`.
 """
 
 from ._blocks import gated_mlp, mlp, packed_gated_mlp
+from ._experts import Gate, experts, grouped_linear
 from ._fp8 import (
     BLOCK,
     BLOCK_SCALINGS,
@@ -26,13 +27,16 @@ __all__ = [
     "SCALINGS",
     "BlockScaling",
     "Epilogue",
+    "Gate",
     "LoraLayer",
     "MatmulResult",
     "Reduction",
     "Scaling",
     "cross_entropy",
     "dequantize",
+    "experts",
     "gated_mlp",
+    "grouped_linear",
     "linear",
     "linear_cross_entropy",
     "linear_fp8",

@@ -1,0 +1,377 @@
+// Autograd and autocast for lt_grouped_linear and lt_experts.
+#include "ops/core/autograd.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "ops/core/autocast.h"
+#include "ops/core/policy.h"
+#include "ops/experts/experts.h"
+#include "ops/linear/linear.h"
+
+namespace ltmatmul::ops::experts {
+namespace {
+
+// A traced graph outlives the blocks that it was traced in, so it must not keep their policy.
+int64_t policy_to_keep(const Tensor& input) {
+  const bool traced = input.key_set().has(c10::DispatchKey::Python);
+  return std::bit_cast<int64_t>(traced ? Policy() : current_policy());
+}
+
+// The layer whose product is this one's input gradient.
+Stack transposed(const Stack& layer) {
+  return {layer.weight.mT(), {}, layer.scale.defined() ? layer.scale.mT() : Tensor()};
+}
+
+Tensor input_gradient(const Tensor& grad, const Stack& layer, const Tensor& offsets,
+                      int64_t policy) {
+  const Stack back = transposed(layer);
+  return call::product({grad, back.weight, offsets, {}, back.scale, {}, policy});
+}
+
+// In the weight's own layout, so that autograd need not copy it.
+Tensor weight_gradient(const Tensor& grad, const Tensor& input, const Tensor& weight,
+                       const Tensor& offsets, int64_t policy) {
+  if (TORCH_STATICALLY_KNOWN_TRUE(weight.sym_stride(1).sym_eq(1))) {
+    return call::outer_products(input, grad, offsets, policy).mT();
+  }
+  return call::outer_products(grad, input, offsets, policy);
+}
+
+// Which of the first saved tensors need gradients. Autograd numbers only those that were given.
+template <size_t kCount>
+std::array<bool, kCount> wanted_of(AutogradContext* ctx, const variable_list& saved) {
+  std::array<bool, kCount> wanted{};
+  size_t edge = 0;
+  for (size_t i = 0; i < kCount; ++i)
+    wanted[i] = saved[i].defined() && ctx->needs_input_grad(edge++);
+  return wanted;
+}
+
+// What the down layer's bias adds to the routing weights' gradient.
+Tensor bias_terms(const Tensor& grad, const Tensor& bias, const Tensor& index,
+                  const Tensor& places) {
+  const Tensor absent = places.lt(0);
+  return ops::call::linear(grad, bias, std::nullopt)
+      .gather(1, index.to(at::kLong).masked_fill(absent, 0))
+      .masked_fill(absent, 0);
+}
+
+// The places of ExpertsFunction's arguments that can have gradients.
+enum Trained : uint8_t {
+  kInput,
+  kRouting,
+  kFirstWeight,
+  kDownWeight,
+  kFirstBias,
+  kDownBias,
+  kTrained
+};
+using Wanted = std::array<bool, kTrained>;
+
+// Each tensor of a row for each slot is dropped before the next is made.
+variable_list gradients(const Tensor& grad, const Arguments& args, const Kept& kept,
+                        const Wanted& wanted, int64_t policy) {
+  const auto& [input, index, routing_weights, first, down, gate] = args;
+  const auto& [offsets, tokens, slots, places] = kept.sorted;
+  const Tensor slot_places = places.reshape_symint({places.sym_numel(), 1});
+  const Tensor factors = call::gather_rows(
+      routing_weights.to(summed_in(input)).reshape_symint(slot_places.sym_sizes()), slots,
+      slot_places);
+  variable_list grads(kTrained);
+  Tensor grad_pre;
+  {
+    const Tensor rows = call::gather_rows(grad, tokens, places);
+    Tensor hidden;
+    Tensor grad_factors;
+    std::tie(grad_pre, hidden, grad_factors) = call::gate_backward(
+        input_gradient(rows, down, offsets, policy), kept.pre, factors, wanted[kDownWeight], gate);
+    if (wanted[kDownWeight]) {
+      grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
+    }
+    if (wanted[kDownBias]) grads[kDownBias] = call::group_sums(rows, offsets, factors);
+    if (wanted[kRouting]) {
+      Tensor sums =
+          call::combine_rows(grad_factors, slots, slot_places).view_symint(index.sym_sizes());
+      if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places);
+      grads[kRouting] = sums.to(routing_weights.scalar_type());
+    }
+  }
+  if (wanted[kInput]) {
+    grads[kInput] =
+        call::combine_rows(input_gradient(grad_pre, first, offsets, policy), tokens, places);
+  }
+  if (wanted[kFirstWeight]) {
+    grads[kFirstWeight] = weight_gradient(grad_pre, call::gather_rows(input, tokens, places),
+                                          first.weight, offsets, policy);
+  }
+  if (wanted[kFirstBias]) grads[kFirstBias] = call::group_sums(grad_pre, offsets, std::nullopt);
+  return grads;
+}
+
+// Runs forward again from differentiable ops. It takes aliases, because the routing weights are
+// usually computed from the input, and that path is not ours to follow.
+variable_list composed_gradients(const Tensor& grad, Arguments args, const Wanted& wanted) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode with_graph(true);
+  const std::array trained{&args.input,       &args.routing_weights, &args.first.weight,
+                           &args.down.weight, &args.first.bias,      &args.down.bias};
+  variable_list aliases;
+  for (size_t i = 0; i < kTrained; ++i) {
+    if (wanted[i]) aliases.push_back(*trained[i] = trained[i]->alias());
+  }
+  const variable_list found =
+      torch::autograd::grad({composed_forward(args)}, aliases, {grad}, create_graph, create_graph);
+  variable_list grads(kTrained);
+  for (size_t i = 0, next = 0; i < kTrained; ++i) {
+    if (wanted[i]) grads[i] = found[next++];
+  }
+  return grads;
+}
+
+}  // namespace
+
+struct ExpertsFunction : torch::autograd::Function<ExpertsFunction> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& routing_weights,
+                        const Tensor& first_weight, const Tensor& down_weight,
+                        const MaybeTensor& first_bias, const MaybeTensor& down_bias,
+                        const Arguments* args) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    Kept kept;
+    Tensor out = experts::forward(*args, &kept);
+    const auto& [offsets, tokens, slots, places] = kept.sorted;
+    ctx->save_for_backward({input, routing_weights, first_weight, down_weight,
+                            or_undefined(first_bias), or_undefined(down_bias), args->first.scale,
+                            args->down.scale, args->index, offsets, tokens, slots, places,
+                            kept.pre});
+    ctx->saved_data["activation"] = args->gate.activation;
+    ctx->saved_data["layout"] = args->gate.layout;
+    ctx->saved_data["limit"] = args->gate.limit;
+    ctx->saved_data["up_offset"] = args->gate.up_offset;
+    ctx->saved_data["policy"] = policy_to_keep(input);
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& incoming) {
+    const variable_list saved = ctx->get_saved_variables();
+    auto& notes = ctx->saved_data;
+    const Arguments args{saved[kInput],
+                         saved[8],
+                         saved[kRouting],
+                         {saved[kFirstWeight], saved[kFirstBias], saved[6]},
+                         {saved[kDownWeight], saved[kDownBias], saved[7]},
+                         {notes["activation"].toInt(), notes["layout"].toInt(),
+                          notes["limit"].toOptional<double>(), notes["up_offset"].toDouble()}};
+    const Wanted wanted = wanted_of<kTrained>(ctx, saved);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    variable_list grads;
+    if (needs_composition(incoming)) {
+      grads = composed_gradients(incoming[0], args, wanted);
+    } else {
+      const Kept kept{{saved[9], saved[10], saved[11], saved[12]}, saved[13]};
+      grads = gradients(incoming[0], args, kept, wanted, notes["policy"].toInt());
+    }
+    grads.emplace_back();
+    return grads;
+  }
+};
+
+struct GroupedLinearFunction : torch::autograd::Function<GroupedLinearFunction> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& weight,
+                        const MaybeTensor& bias, const GroupedArguments* args) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    ctx->save_for_backward(
+        {only_if(weight.requires_grad(), input), weight, args->layer.scale, args->offsets});
+    ctx->saved_data["biased"] = or_undefined(bias).defined();
+    ctx->saved_data["policy"] = policy_to_keep(input);
+    return call::product({input, weight, args->offsets, args->layer.bias, args->layer.scale});
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& incoming) {
+    const variable_list saved = ctx->get_saved_variables();
+    const Tensor& grad = incoming[0];
+    const Tensor& offsets = saved[3];
+    const Stack layer{saved[1], {}, saved[2]};
+    const int64_t policy = ctx->saved_data["policy"].toInt();
+    const bool composed = needs_composition(incoming);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    variable_list grads(4);
+    if (ctx->needs_input_grad(0)) {
+      grads[0] = composed ? call::run({grad, offsets, transposed(layer)})
+                          : input_gradient(grad, layer, offsets, policy);
+    }
+    if (ctx->needs_input_grad(1)) {
+      grads[1] = composed ? stock::outer_products(grad, saved[0], offsets, policy)
+                          : weight_gradient(grad, saved[0], layer.weight, offsets, policy);
+    }
+    if (ctx->saved_data["biased"].toBool() && ctx->needs_input_grad(2)) {
+      grads[2] = (composed ? stock::group_sums : call::group_sums)(grad, offsets, std::nullopt);
+    }
+    return grads;
+  }
+};
+
+// A gather, or a combination without weights.
+struct MoveFunction : torch::autograd::Function<MoveFunction> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor move(bool gathers, const Tensor& rows, const Tensor& sources,
+                     const Tensor& places) {
+    return gathers ? call::gather_rows(rows, sources, places)
+                   : call::combine_rows(rows, sources, places);
+  }
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& rows, const Tensor& sources,
+                        const Tensor& places, bool gathers) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    ctx->save_for_backward({sources, places});
+    ctx->saved_data["gathers"] = gathers;
+    return move(gathers, rows, sources, places);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& incoming) {
+    const variable_list saved = ctx->get_saved_variables();
+    return {
+        move(!ctx->saved_data["gathers"].toBool(), incoming[0], saved[0], saved[1]), {}, {}, {}};
+  }
+};
+
+namespace {
+
+using Operands = c10::SmallVector<const Tensor*, 8>;
+
+Operands operands_of(const GroupedArguments& args) {
+  return {&args.input, &args.layer.weight, &args.layer.bias, &args.layer.scale};
+}
+
+Operands operands_of(const Arguments& args) {
+  return {&args.input,       &args.routing_weights, &args.first.weight, &args.first.bias,
+          &args.first.scale, &args.down.weight,     &args.down.bias,    &args.down.scale};
+}
+
+void cast(const Caster& caster, Stack& layer) {
+  layer = {caster(layer.weight), caster(layer.bias), layer.scale};
+}
+
+void cast(const Caster& caster, GroupedArguments& args) {
+  args.input = caster(args.input);
+  cast(caster, args.layer);
+}
+
+// The routing weights keep their precision.
+void cast(const Caster& caster, Arguments& args) {
+  args.input = caster(args.input);
+  cast(caster, args.first);
+  cast(caster, args.down);
+}
+
+Tensor composed(const GroupedArguments& given) {
+  const auto [input, offsets, layer] = checked(given);
+  return stock::product({input, layer.weight, offsets, layer.bias, layer.scale});
+}
+
+Tensor composed(const Arguments& args) {
+  return shaped_like(args.input, composed_forward(checked(args)));
+}
+
+Tensor recorded(const GroupedArguments& given) {
+  const GroupedArguments args = checked(given);
+  return GroupedLinearFunction::apply(args.input, args.layer.weight, or_nullopt(args.layer.bias),
+                                      &args);
+}
+
+Tensor recorded(const Arguments& given) {
+  const Arguments args = checked(given);
+  return shaped_like(
+      given.input,
+      ExpertsFunction::apply(args.input, args.routing_weights, args.first.weight, args.down.weight,
+                             or_nullopt(args.first.bias), or_nullopt(args.down.bias), &args));
+}
+
+template <typename Args>
+Tensor with_autograd(const Args& args) {
+  const Operands operands = operands_of(args);
+  if (std::ranges::none_of(operands, [](const Tensor* t) { return needs_tracking(*t); })) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return call::run(args);
+  }
+  const auto is_ours = [](const Tensor* t) { return is_native(*t) || is_fp8(t->scalar_type()); };
+  return std::ranges::all_of(operands, is_ours) ? recorded(args) : composed(args);
+}
+
+template <typename Args, c10::DeviceType kDevice>
+Tensor with_autocast(Args args) {
+  const Caster caster(kDevice);
+  cast(caster, args);
+  return call::run(args);
+}
+
+// torch.func comes before autocast.
+template <typename Args>
+Tensor transformed(Args args) {
+  const c10::DeviceType device = args.input.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) {
+    return composed(args);
+  }
+  const Caster caster(device);
+  cast(caster, args);
+  return composed(args);
+}
+
+Tensor move_rows(bool gathers, const Tensor& rows, const Tensor& sources, const Tensor& places) {
+  if (!needs_tracking(rows)) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return MoveFunction::move(gathers, rows, sources, places);
+  }
+  if (is_native(rows)) return MoveFunction::apply(rows, sources, places, gathers);
+  return gathers ? stock::gather_rows(rows, sources, places)
+                 : stock::combine_rows(rows, sources, places, std::nullopt);
+}
+
+Tensor gather_rows(const Tensor& input, const Tensor& sources, const Tensor& places) {
+  return move_rows(true, input, sources, places);
+}
+
+Tensor combine_rows(const Tensor& rows, const Tensor& sources, const Tensor& places,
+                    const MaybeTensor& weights) {
+  if (!or_undefined(weights).defined()) return move_rows(false, rows, sources, places);
+  if (needs_tracking(rows) || needs_tracking(weights)) {
+    return stock::combine_rows(rows, sources, places, weights);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return call::combine_rows(rows, sources, places, weights);
+}
+
+template <c10::DeviceType kDevice>
+void register_autocast(torch::Library& m) {
+  m.impl("lt_grouped_linear", grouped_linear_op<with_autocast<GroupedArguments, kDevice>>);
+  m.impl("lt_experts", experts_op<with_autocast<Arguments, kDevice>>);
+}
+
+void register_transformed(torch::Library& m) {
+  m.impl("lt_grouped_linear", grouped_linear_op<transformed<GroupedArguments>>);
+  m.impl("lt_experts", experts_op<transformed<Arguments>>);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, Autograd, m) {
+  m.impl("lt_grouped_linear", grouped_linear_op<with_autograd<GroupedArguments>>);
+  m.impl("lt_experts", experts_op<with_autograd<Arguments>>);
+  m.impl("_gather_rows", gather_rows);
+  m.impl("_combine_rows", combine_rows);
+}
+
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCPU, m) { register_autocast<at::kCPU>(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, AutocastCUDA, m) { register_autocast<at::kCUDA>(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, FuncTorchDynamicLayerFrontMode, m) { register_transformed(m); }
+TORCH_LIBRARY_IMPL(torch_ltmatmul, Batched, m) { register_transformed(m); }
+
+}  // namespace ltmatmul::ops::experts
