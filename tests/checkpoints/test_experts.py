@@ -94,6 +94,7 @@ def test_a_16_bit_checkpoint_is_quantised_as_it_loads(tmp_path, family, scaling,
 def test_a_saved_folder_is_the_same_model_for_us_and_for_transformers(tmp_path, family, scaling):
     pytest.importorskip("compressed_tensors")
     stock = mixture(family, moe_intermediate_size=256)
+    experts_of(stock).limit = 7.0  # as gpt-oss has it when it is loaded
     model = lt.quantize_weights(copy.deepcopy(stock), scaling, filter=only_experts)
     lt.quantize_weights(model, "weight_only")
     with warnings.catch_warnings(record=True) as caught:
@@ -109,9 +110,11 @@ def test_a_saved_folder_is_the_same_model_for_us_and_for_transformers(tmp_path, 
     if is_ours_alone:
         with pytest.raises(RuntimeError):
             AUTO.from_pretrained(tmp_path)
-    else:  # transformers 5.17 rounds the real weights to bfloat16
-        expected = logits(with_real_weights(stock, model))
-        assert relative_error(logits(AUTO.from_pretrained(tmp_path)), expected) < 0.01
+        model.save_pretrained(tmp_path, save_original_format=False)
+        assert_same_model(lt.from_pretrained(AUTO, tmp_path), model)
+    expected = logits(with_real_weights(stock, model))
+    # transformers 5.17 rounds the real weights to bfloat16.
+    assert relative_error(logits(AUTO.from_pretrained(tmp_path)), expected) < 0.01
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])

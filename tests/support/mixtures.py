@@ -12,15 +12,17 @@ TOKENS = torch.arange(8, 40).view(2, 16)
 
 _OPTIONS = {
     "mixtral": {"num_hidden_layers": 1},
-    # The limit must bite.
-    "gpt_oss": {"num_hidden_layers": 1, "layer_types": ["full_attention"], "swiglu_limit": 1.0},
+    "gpt_oss": {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
 }
 
 
 def mixture(family="mixtral", **options):
     """Its last layer has experts."""
     pytest.importorskip("transformers")
-    return zoo.language_model(family, **_OPTIONS.get(family, {"num_hidden_layers": 2}) | options)
+    model = zoo.language_model(family, **_OPTIONS.get(family, {"num_hidden_layers": 2}) | options)
+    if family == "gpt_oss":
+        experts_of(model).limit = 1.0  # so that it bites
+    return model
 
 
 def experts_of(model):

@@ -42,7 +42,7 @@ class Formula(NamedTuple):
             module: Any = experts
             for key in path:
                 module = getattr(module, key, None)
-            if path and (type(module) is not kind or is_intercepted(module)):
+            if path and (kind is not type(module) or is_intercepted(module)):
                 return False
             for name, expected in attributes:
                 value = module.__dict__.get(name)

@@ -48,6 +48,7 @@ def _one_by_one(model: Any, name: str, stack: Stack, scale: Tensor) -> dict[str,
         return None
     scales, granularity = {}, granularity_of(stack)
     for key, part in _as_saved(model, {name: by_rows(scale.cpu(), rows)}).items():
+        part = part.reshape(-1, scale.shape[-1])  # transformers 5.17 squeezes it
         if (coarse := coarsened(part, columns, granularity)) is None:
             return None
         scales[f"{key}_scale"] = coarse.reshape(1) if granularity == "tensor" else coarse
@@ -81,7 +82,8 @@ def stored_stacks(model: Any, state: dict[str, Tensor], in_original_format: bool
     if "block" in targets.values():
         warnings.warn(
             "transformers cannot read experts with block scales from a compressed-tensors folder, "
-            "so only torch_ltmatmul.from_pretrained can load this one",
+            "so only torch_ltmatmul.from_pretrained can load this one. With "
+            "save_original_format=False, save_pretrained writes their real values, which it reads",
             stacklevel=3,
         )
     return Stored(state, dict(sorted(targets.items())))

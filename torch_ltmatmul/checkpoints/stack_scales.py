@@ -86,7 +86,9 @@ class StackReader:
             take = lambda keys, layer=layer: self._take(*(layer + key for key in keys))  # noqa: E731
             found = read_scales(part, scheme, take)
             stated.add(scheme.granularity or found.scaling)
-            scales.append(by_rows(torch.atleast_2d(found.weight_scale), part.shape[0]))
+            scales.append(
+                by_rows(found.weight_scale.view(len(found.weight_scale), -1), part.shape[0])
+            )
         width = max(each.shape[1] for each in scales)
         scale = stack.as_rows(weight.join(*(each.expand(-1, width) for each in scales)))
         *leading, columns = stack.as_rows(torch.empty(weight.shape, device="meta")).shape

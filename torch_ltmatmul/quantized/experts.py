@@ -16,9 +16,9 @@ from .._torch_private import is_under_fsdp, without_subclasses
 from .._unscaled import (
     THAW,
     WEIGHT_DTYPE,
-    Unscaled,
     guard,
     holders,
+    is_guarded,
     is_stored_form,
     release,
     unwritable,
@@ -98,7 +98,7 @@ class FrozenExperts(nn.Module):
     def _thaw_in_place(self, stack: Stack) -> bool:
         """The parameter stays the same object, since a caller or an optimizer may have it."""
         weight = stack.weight
-        if type(weight) is not Unscaled:
+        if not is_guarded(weight):
             return False
         owners, scale = holders(weight), self._buffers[stack.scale_key]
         with without_subclasses():
@@ -129,9 +129,9 @@ class FrozenExperts(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         with without_subclasses():  # so that it holds plain tensors
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         errors = rest[-1]
         for stack in self._frozen():
             name = prefix + stack.key
@@ -150,7 +150,7 @@ class FrozenExperts(nn.Module):
                 return None
             if isinstance(scale, Tensor):  # assign=True would adopt its dtype
                 state[prefix + stack.scale_key] = scale.float()
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *rest)
         self._guard()
         return None
 
