@@ -28,7 +28,7 @@ DOWN = "model.layers.1.mlp.experts.2.down_proj.weight"
 def publish(folder, name="qwen", hidden=256):
     """Writes a Qwen3-MoE with FP8 experts, one by one. Returns the model with their real values."""
     format, real = FORMATS[name], {}
-    model = mixture("qwen3_moe", moe_intermediate_size=hidden)
+    model = mixture("qwen3_moe", hidden_size=160, moe_intermediate_size=hidden)
     model.save_pretrained(folder / "real")
     model.config.quantization_config = format.config
     model.save_pretrained(folder)
@@ -53,8 +53,8 @@ def publish(folder, name="qwen", hidden=256):
 @pytest.mark.parametrize(
     ("name", "hidden", "scale"),
     [
-        ("qwen", 256, (4, 4, 1)),
-        ("deepseek", 192, (4, 384, 1)),  # a block of the stack would cover both gate and up
+        ("qwen", 256, (4, 4, 2)),
+        ("deepseek", 192, (4, 384, 2)),  # a block of the stack would cover both gate and up
         ("ct_channel", 64, (4, 128, 1)),
         ("plain_static", 64, (4, 128, 1)),  # gate and up have a scale each
     ],
@@ -154,12 +154,12 @@ def test_a_folder_whose_experts_stayed_wide_loads_as_it_is(tmp_path):
     ("change", "message"),
     [
         ({f"{DOWN}_scale_inv": None}, f"lacks {DOWN}_scale"),
-        ({f"{DOWN}_scale_inv": torch.ones(3, 3)}, rf"{DOWN}_scale_inv must have the shape \[1, 2"),
-        ({f"{DOWN}_scale_inv": torch.full((1, 2), torch.inf)}, f"{DOWN}_scale_inv must be finite"),
-        ({DOWN: torch.full((128, 256), torch.nan).to(E4M3)}, "down_proj holds a NaN"),
-        ({DOWN: torch.ones(128, 256)}, "only some are FP8"),
-        ({DOWN: torch.ones(128, 256).to(torch.float8_e5m2)}, f"{DOWN} must be F8_E4M3"),
-        ({DOWN: None}, r"down_proj has the shape \[3, 128, 256\]"),
+        ({f"{DOWN}_scale_inv": torch.ones(3, 3)}, rf"{DOWN}_scale_inv must have the shape \[2, 2"),
+        ({f"{DOWN}_scale_inv": torch.full((2, 2), torch.inf)}, f"{DOWN}_scale_inv must be finite"),
+        ({DOWN: torch.full((160, 256), torch.nan).to(E4M3)}, "down_proj holds a NaN"),
+        ({DOWN: torch.ones(160, 256)}, "only some are FP8"),
+        ({DOWN: torch.ones(160, 256).to(torch.float8_e5m2)}, f"{DOWN} must be F8_E4M3"),
+        ({DOWN: None}, r"down_proj has the shape \[3, 160, 256\]"),
     ],
 )
 def test_a_bad_expert_is_named(tmp_path, change, message):

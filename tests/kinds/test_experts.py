@@ -247,6 +247,23 @@ def test_it_compiles_to_one_graph_for_any_token_count(family, frozen, device):
     assert any(hasattr(torch.ops.torch_ltmatmul, name) and "expert" in name for name in graph)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True], ids=["converted", "frozen"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@torch.no_grad()
+def test_a_captured_call_follows_new_routing(family, frozen):
+    module = experts_of(mixture(family)).to("cuda", torch.bfloat16)
+    module = lt.quantize_weights(module, "block") if frozen else lt.convert(module)
+    input, index, weights = routed(module)
+    call, graph = (input.bfloat16(), index, weights), torch.cuda.CUDAGraph()
+    module(*call)
+    with torch.cuda.graph(graph):
+        output = module(*call)
+    index.copy_((index + 1) % 4)
+    graph.replay()
+    assert_equal(output, module(*call))
+
+
 def test_an_adapter_on_the_stacks_is_added():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)

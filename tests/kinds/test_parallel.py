@@ -20,7 +20,7 @@ cases = Cases()
 
 def parallel(model, mesh, way):
     if way == "ddp":
-        return DistributedDataParallel(model)
+        return DistributedDataParallel(model, init_sync=False)  # Gloo lacks FP8
     if way == "split_head":
         head = ColwiseParallel(output_layouts=Replicate())
         return parallelize_module(model, mesh, {"lm_head": head})

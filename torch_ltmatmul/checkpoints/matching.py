@@ -164,6 +164,9 @@ class Matcher:
         def take(keys: tuple[str, ...]) -> StoredTensor | None:
             found = [self.names.renamed.get(own + key) for key in keys]
             found += [self.names.stored.get(stored + key) for key in keys]
+            # transformers stores some weights under a name that does not end in "weight".
+            ends = [key.removeprefix("weight") for key in keys if key.startswith("weight")]
+            found += [self.names.stored.get(weight.name + end) for end in ends]
             scale = next(filter(None, found), None)
             self.unused.discard(scale.name if scale else "")
             return scale

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._stacked import Stack
 from ..functional import BLOCK, Scaling
 from ..quantized.stacks import by_rows, coarsened, stack_scale_shape
-from ..quantized.weights import GRANULARITIES, Scales
+from ..quantized.weights import GRANULARITIES, Scales, weight_granularity
 from .files import StoredTensor
 from .formats import STACK_INPUT_SCALES, STACK_SCALES, WIDENED_STACK, Schemes
 from .names import Names
@@ -85,7 +85,7 @@ class StackReader:
             scheme = self.schemes.of([layer.removesuffix(".")], ["Linear"])
             take = lambda keys, layer=layer: self._take(*(layer + key for key in keys))  # noqa: E731
             found = read_scales(part, scheme, take)
-            stated.add(scheme.granularity or found.scaling)
+            stated.add(scheme.granularity or weight_granularity(found.scaling))
             scales.append(
                 by_rows(found.weight_scale.view(len(found.weight_scale), -1), part.shape[0])
             )
@@ -94,7 +94,7 @@ class StackReader:
         *leading, columns = stack.as_rows(torch.empty(weight.shape, device="meta")).shape
         if scale.shape not in ((*leading, 1), (*leading, -(-columns // BLOCK))):
             raise _rearranged(weight)
-        return _compact(scale, columns, min(stated))
+        return _compact(scale, columns, max(stated, key=GRANULARITIES.index))
 
     def _spread(self, part: StoredTensor, name: str) -> Tensor:
         """The scale of each element of a stored stack, whichever way that lies."""
