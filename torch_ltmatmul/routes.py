@@ -15,7 +15,7 @@ from ._switches import Setting, switched_on
 Route = Literal[
     "fused", "unfused", "dgelu_bgrad", "dgelu", "drelu_bgrad", "drelu",
     "bgradb", "column_sum", "padded", "unpadded", "dequantized", "weight_only",
-    "fused_gate", "widened",
+    "fused_gate", "widened", "grouped", "streamed", "grouped_mm", "looped", "tiled",
 ]  # fmt: skip
 ROUTES: tuple[Route, ...] = get_args(Route)
 
@@ -33,6 +33,7 @@ def force_route(*names: Route) -> Iterator[None]:
     | bias, activation, residual | `fused`, `unfused` |
     | a hidden layer's gradient | `dgelu_bgrad`, `dgelu`, `drelu_bgrad`, `drelu`, `unfused` |
     | a gate, forward and backward | `fused_gate`, `unfused` |
+    | experts, in the place of a gate's | `grouped`, `streamed`, `grouped_mm`, `looped`, `tiled` |
     | a bias gradient | `bgradb`, `column_sum` |
     | unaligned operands | `padded`, `unpadded` |
     | FP8 operands | `dequantized` |

@@ -39,6 +39,11 @@ constexpr auto kRouteNames = std::to_array<RouteName>({
     {"weight_only", {&Policy::fp8}},
     {"fused_gate", {&Policy::gate}},
     {"widened", {&Policy::fp8}},
+    {"grouped", {&Policy::gate}},
+    {"streamed", {&Policy::gate}},
+    {"grouped_mm", {&Policy::gate}},
+    {"looped", {&Policy::gate}},
+    {"tiled", {&Policy::gate}},
 });
 
 std::atomic<int64_t> forced_routes{0};

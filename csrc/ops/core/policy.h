@@ -24,6 +24,11 @@ enum class Route : uint8_t {
   kWeightOnly,
   kFusedGate,
   kWidened,
+  kGrouped,
+  kStreamed,
+  kGroupedMm,
+  kLooped,
+  kTiled,
 };
 
 std::string_view name_of(Route route);
@@ -33,7 +38,7 @@ Route parse_route(std::string_view name);
 struct Policy {
   Route forward{}, gelu_gradient{}, relu_gradient{}, bias_gradient{}, padding{}, fp8{};
   bool batch_invariant = false;
-  Route gate{};
+  Route gate{};  // also of grouped products, since no call has both steps
 };
 static_assert(sizeof(Policy) == sizeof(int64_t));
 

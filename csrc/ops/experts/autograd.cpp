@@ -191,7 +191,7 @@ struct GroupedLinearFunction : torch::autograd::Function<GroupedLinearFunction> 
         {only_if(weight.requires_grad(), input), weight, args->layer.scale, args->offsets});
     ctx->saved_data["biased"] = or_undefined(bias).defined();
     ctx->saved_data["policy"] = policy_to_keep(input);
-    return call::product({input, weight, args->offsets, args->layer.bias, args->layer.scale});
+    return call::run(*args);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& incoming) {

@@ -62,16 +62,14 @@ Tensor empty_with_width(const Context& context, const Tensor& like, int64_t widt
   return context.empty(sizes, like.scalar_type());
 }
 
-// The blocks stay until the end, so they must leave the multiprocessors that PyTorch is told to
-// leave for other kernels, such as NCCL's.
+}  // namespace
+
 kernels::Queue carved_queue(const Context& context) {
   kernels::Queue queue = context.queue();
   const int carved = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
   queue.multiprocessors = std::clamp(queue.multiprocessors - carved, 1, queue.multiprocessors);
   return queue;
 }
-
-}  // namespace
 
 bool was_launched(cudaError_t status, const char* kernel) {
   if (status == cudaErrorInvalidClusterSize || status == cudaErrorLaunchOutOfResources) {

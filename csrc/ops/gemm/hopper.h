@@ -31,6 +31,10 @@ std::optional<Results> run_fused_gate(const Context& context, const GatedLayers&
 // The gradients of gate and up, or one that is packed.
 std::optional<Results> run_fused_gate(const Context& context, const GatedGradient& gradient);
 
+// Persistent blocks stay until the end, so they must leave the multiprocessors that PyTorch is told
+// to leave for other kernels, such as NCCL's.
+kernels::Queue carved_queue(const Context& context);
+
 // Whether a kernel of kernels/gemm/hopper started. Raises for all failures but the lack of room for
 // a cluster, which a small share of a GPU can cause.
 bool was_launched(cudaError_t status, const char* kernel);

@@ -1,0 +1,423 @@
+// A persistent GEMM over groups of rows whose sizes only the device knows.
+//
+// One warp finds the block's tiles and loads their operands into a ring of stages; a tile's first
+// stage also says where it lies. Two warpgroups multiply 64 of its 128 rows each. Where a group ends
+// within the first 64, the second rests, so a group wastes 32 rows on average. The two blocks of a
+// cluster are always in one group, and each loads a half of the operand that they share.
+//
+// Boxes read past a group's end, into the next group. Along the rows of the result those sums are
+// dropped; along k those lines are cleared in shared memory, so one group's NaN never reaches
+// another. Every element is summed along k in one order, wherever its row lies.
+#include "kernels/experts/groups.cuh"
+#include "kernels/gemm/hopper/grouped.h"
+#include "kernels/gemm/hopper/tma.cuh"
+#include "kernels/gemm/hopper/wgmma.cuh"
+#include "kernels/launch.cuh"
+
+namespace ltmatmul::kernels::hopper {
+namespace {
+
+constexpr int kRows = 2 * kProductRows;  // of a tile
+constexpr int kColumns = 256;
+constexpr int kDepth = kPanelWidth;  // of a stage
+constexpr int kStages = 4;
+constexpr int kPanelBytes = kPanelWidth * kPanelRowBytes;
+constexpr int kPanelsOfA = kRows / kPanelWidth;
+constexpr int kPanelsOfB = kColumns / kPanelWidth;
+constexpr int kStageBytes = (kPanelsOfA + kPanelsOfB) * kPanelBytes;
+
+// A warp's results pass through shared memory in two halves, to be stored as whole lines.
+constexpr int kWarpRows = kProductRows / kGroupWarps;
+constexpr int kHalfBytes = kColumns / 2 * 2;  // of one row
+constexpr int kStripBytes = kWarpRows * kHalfBytes;
+constexpr int kBufferBytes = kStages * kStageBytes + 2 * kGroupWarps * kStripBytes;
+static_assert(kBufferBytes <= kMostBufferBytes);
+
+constexpr uint64_t kNormal = 0x1000000000000000;
+
+template <typename T, bool kRowsAlongM, bool kRowsAlongN, int kCount>
+__device__ void multiply_add_wide(float (&sums)[kCount], uint64_t a, uint64_t b) {
+  LT_PRODUCT(256, 128, "%128, %129, 1, 1, 1, %130, %131", "l"(a), "l"(b), "n"(kRowsAlongM ? 1 : 0),
+             "n"(kRowsAlongN ? 1 : 0))
+}
+
+// The rows of both operands run along k, or those of b alone do not, or neither's do. In the last,
+// the groups divide k and each has a result of its own.
+enum class Form : uint8_t { kPlain, kTransposed, kOuter };
+
+struct Grouped {
+  CUtensorMap a, b;
+  Groups groups;
+  int rows;  // of one group's result, in kOuter
+  int columns;
+  int depth;  // in the other forms
+  int cluster;
+  const void* bias;
+  void* out;
+};
+
+struct Tile {
+  int depth;  // 0 for a tile of zeros, and negative after the block's last
+  int group, start;
+  int row, end_row, column;
+};
+
+struct Control {
+  Ring stages;
+  Tile tiles[kStages];
+};
+static_assert(sizeof(Control) <= kBufferAlignment);
+
+__host__ __device__ int parts_in(int size, int part) { return (size + part - 1) / part; }
+
+// Down a band of rows, and then across, so that the tiles in flight share operands in L2.
+__device__ Corner in_bands(int index, int rows, int columns) {
+  constexpr int kBand = 12;
+  const int first = index / (kBand * columns) * kBand;
+  const int within = index - first * columns;
+  const int height = min(kBand, rows - first);
+  return {first + within % height, within / height};
+}
+
+// A tile that would cross an edge of the weight moves back inside.
+__device__ int inside(int tile, int side, int size) { return min(tile * side, max(size - side, 0)); }
+
+template <typename T, Form kForm>
+class GroupedBlock {
+ public:
+  __device__ GroupedBlock(const Grouped& gemm, void* shared)
+      : gemm_(gemm),
+        control_(*static_cast<Control*>(shared)),
+        buffers_(shared_address(shared) + kBufferAlignment) {}
+
+  __device__ void run() {
+    const int warp = warp_index();
+    if (threadIdx.x == 0) {
+      prefetch_map(gemm_.a);
+      prefetch_map(gemm_.b);
+      control_.stages.init(kStages, 2 * kGroupWarps * gemm_.cluster);
+      Barrier::publish();
+    }
+    sync_cluster();
+    await_previous_kernel();
+    if (warp < kGroupWarps) {
+      keep_few_registers();
+      if (warp == 0) load_operands();
+    } else {
+      take_many_registers();
+      compute(warp - kGroupWarps);
+    }
+  }
+
+ private:
+  using Sums = float[kColumns / 2];
+
+  [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x) % gemm_.cluster; }
+  [[nodiscard]] __device__ uint32_t stage_at(int index) const { return buffers_ + index * kStageBytes; }
+
+  // The block's part of a cluster's tile. A whole warp calls this.
+  [[nodiscard]] __device__ Tile tile_at(int index) const {
+    const Groups& groups = gemm_.groups;
+    if constexpr (kForm == Form::kOuter) {
+      const int down = parts_in(gemm_.rows, kRows * gemm_.cluster);
+      const int across = parts_in(gemm_.columns, kColumns);
+      if (index / (down * across) >= groups.count) return {-1};
+      const Span span = span_of(groups, index / (down * across));
+      const Corner at = in_bands(index % (down * across), down, across);
+      return {span.end - span.start,
+              span.group,
+              span.start,
+              inside(at.row * gemm_.cluster + rank(), kRows, gemm_.rows),
+              gemm_.rows,
+              inside(at.column, kColumns, gemm_.columns)};
+    } else {
+      const int across = parts_in(gemm_.columns, kColumns * gemm_.cluster);
+      const Span span = find_tile<kRows>(groups, index / across);
+      if (span.group < 0) return {-1};
+      const Corner at = in_bands(span.tile * across + index % across, span.tiles(kRows), across);
+      return {span.group == groups.count ? 0 : gemm_.depth,
+              span.group,
+              span.start,
+              span.start + at.row * kRows,
+              span.end,
+              inside(at.column * gemm_.cluster + rank(), kColumns, gemm_.columns)};
+    }
+  }
+
+  __device__ void load_stage(const Tile& tile, int k, uint32_t a, const Barrier& filled) const {
+    const uint16_t blocks = gemm_.cluster == 1 ? 0 : 0b11;
+    const uint32_t b = a + kPanelsOfA * kPanelBytes;
+    if constexpr (kForm == Form::kOuter) {
+      filled.arrive_expecting(kStageBytes);
+#pragma unroll
+      for (int i = 0; i < kPanelsOfA; ++i)
+        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled, kNormal);
+#pragma unroll 1
+      for (int i = rank(); i < kPanelsOfB; i += gemm_.cluster) {
+        load_box_for(blocks, b + i * kPanelBytes, gemm_.b,
+                     {tile.start + k, tile.column + i * kPanelWidth}, filled, kNormal);
+      }
+    } else {
+      const int panels = tile.end_row - tile.row > kProductRows ? kPanelsOfA : 1;
+      const int matrix = tile.group - gemm_.groups.first;
+      filled.arrive_expecting((panels + kPanelsOfB) * kPanelBytes);
+#pragma unroll 1
+      for (int i = rank(); i < panels; i += gemm_.cluster)
+        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k}, filled, kNormal);
+      if constexpr (kForm == Form::kPlain) {
+        load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled, kNormal);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kPanelsOfB; ++i) {
+          load_box(b + i * kPanelBytes, gemm_.b,
+                   {matrix * gemm_.depth + k, tile.column + i * kPanelWidth}, filled, kNormal);
+        }
+      }
+    }
+  }
+
+  // A tile without products still takes a stage, and so does the end.
+  __device__ void load_operands() {
+    const Ring& ring = control_.stages;
+    const bool leads = is_elected();
+    Cursor stage{kStages};
+    for (int index = static_cast<int>(blockIdx.x) / gemm_.cluster;;
+         index += static_cast<int>(gridDim.x) / gemm_.cluster) {
+      const Tile tile = tile_at(index);
+      if (leads) {
+        ring.await_free(stage);
+        control_.tiles[stage.index] = tile;
+        if (tile.depth <= 0) {
+          ring.filled[stage.index].arrive();
+          stage.advance();
+        }
+#pragma unroll 1
+        for (int k = 0; k < tile.depth; k += kDepth, stage.advance()) {
+          ring.await_free(stage);
+          load_stage(tile, k, stage_at(stage.index), ring.filled[stage.index]);
+        }
+      }
+      __syncwarp();
+      if (tile.depth < 0) break;
+    }
+    // The block must outlive the other's arrivals at its barriers.
+    for (int i = 1; leads && i < kStages; ++i, stage.advance()) ring.await_free(stage);
+  }
+
+  __device__ void release(int stage) const {
+    __syncwarp();
+    if (lane_index() < gemm_.cluster) control_.stages.used[stage].arrive_in_block(lane_index());
+  }
+
+  // From line `first` to the end of its product. Both warpgroups clear all of b, so that neither
+  // waits for the other.
+  __device__ void clear_lines(uint32_t a, uint32_t b, int first, int half) const {
+    const int thread = static_cast<int>(threadIdx.x % kGroupThreads);
+    const auto clear = [&](uint32_t panel) {
+      asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(panel + first * kPanelRowBytes +
+                                                                    thread * 16),
+                   "r"(0)
+                   : "memory");
+    };
+    if (first % kProductDepth + thread / 8 < kProductDepth) {
+      if (kForm == Form::kOuter) clear(a);
+#pragma unroll
+      for (int i = 0; i < kPanelsOfB; ++i) clear(b + i * kPanelBytes);
+    }
+    publish_box();
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + half), "n"(kGroupThreads) : "memory");
+  }
+
+  // `depth` is what remains of the tile's.
+  __device__ void multiply_stage(Sums& sums, uint32_t stage, int depth, int half) const {
+    constexpr bool kAlongM = kForm == Form::kOuter;
+    constexpr bool kAlongN = kForm != Form::kPlain;
+    constexpr int kAlongLine = kProductDepth * sizeof(T);
+    constexpr int kAcrossLines = kProductDepth * kPanelRowBytes;
+    const uint32_t of_a = stage + half * kPanelBytes;
+    const uint32_t of_b = stage + kPanelsOfA * kPanelBytes;
+    if (kAlongN && depth < kDepth && depth % kProductDepth != 0) clear_lines(of_a, of_b, depth, half);
+    uint64_t a = kAlongM ? operand_at(of_a, kPanelBytes) : operand_at(of_a);
+    uint64_t b = kAlongN ? operand_at(of_b, kPanelBytes) : operand_at(of_b);
+    const int end = kAlongN ? min(depth, kDepth) : kDepth;
+    __builtin_assume(end > 0);
+    if (!kAlongN) begin_products();
+#pragma unroll(kAlongN ? 1 : kDepth / kProductDepth)
+    for (int k = 0; k < end; k += kProductDepth) {
+      if (kAlongN) begin_products();
+      multiply_add_wide<T, kAlongM, kAlongN>(sums, a, b);
+      a = operand_after(a, kAlongM ? kAcrossLines : kAlongLine);
+      b = operand_after(b, kAlongN ? kAcrossLines : kAlongLine);
+    }
+    commit_products();
+  }
+
+  __device__ void multiply(Sums& sums, Cursor& stage, int depth, int half) const {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    pin(sums);
+    int previous = 0;
+    __builtin_assume(depth > 0);
+#pragma unroll 1
+    for (int k = 0; k < depth; k += kDepth, stage.advance()) {
+      control_.stages.await_filled(stage);
+      multiply_stage(sums, stage_at(stage.index), depth - k, half);
+      await_products<1>();
+      if (k > 0) release(previous);
+      previous = stage.index;
+    }
+    await_products<0>();
+    pin(sums);
+    release(previous);
+  }
+
+  __device__ void add_bias(Sums& sums, const Tile& tile) const {
+    const int first = tile.column + lane_index() % 4 * 2;
+    const T* bias = static_cast<const T*>(gemm_.bias) + int64_t{tile.group} * gemm_.columns + first;
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const bool present = first + 8 * i < gemm_.columns;
+      const float2 pair = unpack<T>(present ? *reinterpret_cast<const uint32_t*>(bias + 8 * i) : 0);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[4 * i + j] += j % 2 == 0 ? pair.x : pair.y;
+    }
+  }
+
+  // Stores one half of the warp's rows. piece_at(row, piece) gives 16 bytes of it.
+  template <typename Source>
+  __device__ void store_half(const Tile& tile, int warp, int half, Source piece_at) const {
+    const int piece = lane_index() % 16;
+    const int column = tile.column + half * kColumns / 2 + piece * 8;
+    const int first = tile.row + warp * kWarpRows + lane_index() / 16;
+    const int64_t rows_before = kForm == Form::kOuter ? int64_t{tile.group} * gemm_.rows : 0;
+    T* target = static_cast<T*>(gemm_.out) + (rows_before + first) * gemm_.columns + column;
+    uint4 values[kWarpRows / 2];
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 2; ++i) values[i] = piece_at(2 * i + lane_index() / 16, piece);
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 2; ++i) {
+      if (first + 2 * i < tile.end_row && column < gemm_.columns)
+        *reinterpret_cast<uint4*>(target + int64_t{2 * i} * gemm_.columns) = values[i];
+    }
+  }
+
+  __device__ void store(const Sums& sums, const Tile& tile, int warp) const {
+    const uint32_t strip = stage_at(kStages) + warp * kStripBytes;
+    const auto place = [&](int row, int piece) { return strip + row * kHalfBytes + (piece ^ row % 8) * 16; };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 2 / 16; ++i) {
+        const float* own = &sums[half * kColumns / 4 + 8 * i];
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         place(lane_index() % 16, 2 * i + lane_index() / 16)),
+                     "r"(pack<T>(own[0], own[1])), "r"(pack<T>(own[2], own[3])),
+                     "r"(pack<T>(own[4], own[5])), "r"(pack<T>(own[6], own[7]))
+                     : "memory");
+      }
+      __syncwarp();
+      store_half(tile, warp, half, [&](int row, int piece) {
+        uint4 values;
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
+                     : "r"(place(row, piece))
+                     : "memory");
+        return values;
+      });
+      __syncwarp();
+    }
+  }
+
+  __device__ void compute(int warp) {
+    const int half = warp / kGroupWarps;
+    Cursor stage{kStages};
+    while (true) {
+      control_.stages.await_filled(stage);
+      const Tile tile = control_.tiles[stage.index];
+      // The shuffles tell the compiler that a warp agrees.
+      const int depth = __shfl_sync(~0U, tile.depth, 0);
+      const int rows = __shfl_sync(~0U, tile.end_row - tile.row, 0);
+      if (depth < 0) return;
+      if (depth == 0 || rows <= half * kProductRows) {
+#pragma unroll 1
+        for (int k = 0; k < max(depth, 1); k += kDepth, stage.advance()) {
+          control_.stages.await_filled(stage);
+          release(stage.index);
+        }
+#pragma unroll 1
+        for (int i = 0; i < 2; ++i) store_half(tile, warp, i, [](int, int) { return uint4{}; });
+        continue;
+      }
+      Sums sums;
+      multiply(sums, stage, depth, half);
+      if (kForm != Form::kOuter && gemm_.bias != nullptr) add_bias(sums, tile);
+      store(sums, tile, warp);
+    }
+  }
+
+  const Grouped& gemm_;
+  Control& control_;
+  uint32_t buffers_;
+};
+
+template <typename T, Form kForm>
+__global__ void __launch_bounds__(3 * kGroupThreads, 1)
+    grouped_kernel(const __grid_constant__ Grouped gemm) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  GroupedBlock<T, kForm>(gemm, dynamic_shared()).run();
+#endif
+}
+
+// `paired` counts the tiles along the side where two make a cluster. Of an odd number, one is
+// computed twice.
+template <Form kForm>
+cudaError_t run(Grouped gemm, Dtype dtype, int paired, int64_t others, const Queue& queue) {
+  gemm.cluster = queue.multiprocessors > 1 && (paired % 2 == 0 || paired > 8) ? 2 : 1;
+  const int64_t tiles = parts_in(paired, gemm.cluster) * others;
+  if (tiles > kLargestSize) return cudaErrorInvalidConfiguration;
+  const int64_t clusters = std::min<int64_t>(tiles, queue.multiprocessors / gemm.cluster);
+  const auto kernel =
+      dtype == Dtype::kHalf ? grouped_kernel<__half, kForm> : grouped_kernel<__nv_bfloat16, kForm>;
+  return launch_clusters(reinterpret_cast<const void*>(kernel),
+                         {clusters * gemm.cluster, gemm.cluster, 3 * kGroupThreads, kBufferBytes},
+                         queue, &gemm);
+}
+
+CUtensorMap map_dense(Mapper& mapper, const void* data, Shape shape, int box_rows = kPanelWidth) {
+  return mapper.map({const_cast<void*>(data), shape.columns}, shape, {box_rows, kPanelWidth});
+}
+
+}  // namespace
+
+cudaError_t grouped_product(const GroupedProduct& args, const Queue& queue) {
+  const Groups& groups = args.groups;
+  const int64_t matrices = std::min(groups.last, groups.count) - groups.first;
+  Mapper mapper;
+  const Grouped gemm{
+      .a = map_dense(mapper, args.input, {groups.rows, args.k}),
+      .b = args.transposed ? map_dense(mapper, args.weight, {matrices * args.k, args.n})
+                           : map_dense(mapper, args.weight, {matrices * args.n, args.k}, kColumns),
+      .groups = groups,
+      .columns = static_cast<int>(args.n),
+      .depth = static_cast<int>(args.k),
+      .bias = args.bias,
+      .out = args.out};
+  if (mapper.status() != cudaSuccess) return mapper.status();
+  return (args.transposed ? run<Form::kTransposed> : run<Form::kPlain>)(
+      gemm, args.dtype, parts_in(gemm.columns, kColumns), most_tiles(groups, kRows), queue);
+}
+
+cudaError_t grouped_product(const OuterProducts& args, const Queue& queue) {
+  Mapper mapper;
+  const Grouped gemm{.a = map_dense(mapper, args.left, {args.groups.rows, args.n}),
+                     .b = map_dense(mapper, args.right, {args.groups.rows, args.k}),
+                     .groups = args.groups,
+                     .rows = static_cast<int>(args.n),
+                     .columns = static_cast<int>(args.k),
+                     .out = args.out};
+  if (mapper.status() != cudaSuccess) return mapper.status();
+  return run<Form::kOuter>(gemm, args.dtype, parts_in(gemm.rows, kRows),
+                           ceil_div(args.k, kColumns) * args.groups.count, queue);
+}
+
+}  // namespace ltmatmul::kernels::hopper

@@ -1,0 +1,29 @@
+// What the CUDA kernels of this folder share.
+#pragma once
+
+#include "kernels/experts/experts.h"
+#include "ops/experts/steps.h"
+#include "ops/gemm/context.h"
+
+namespace ltmatmul::ops::experts {
+
+// Contiguous, and starting on 16 bytes. An undefined tensor stays so.
+Tensor dense(const Tensor& tensor);
+
+// Null for an undefined tensor.
+void* data_of(const Tensor& tensor);
+
+kernels::Dtype dtype_of(const Tensor& tensor);
+
+// For contiguous offsets.
+kernels::Groups groups_of(const Tensor& offsets, int64_t rows);
+
+// See kernels::PickRows. `numbers` is [M] or [M, top].
+Tensor pick_rows(const Context& context, const Tensor& input, const Tensor& numbers,
+                 const Tensor& weights = {});
+
+Tensor cuda_product(const Product& args);
+Tensor cuda_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
+                           int64_t policy);
+
+}  // namespace ltmatmul::ops::experts

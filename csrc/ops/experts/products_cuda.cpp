@@ -1,0 +1,283 @@
+// The routes of the grouped products.
+#include <ATen/ops/_grouped_mm.h>
+
+#include <algorithm>
+
+#include "kernels/gemm/hopper/grouped.h"
+#include "lt/error.h"
+#include "lt/library.h"
+#include "ops/experts/cuda.h"
+#include "ops/gemm/hopper.h"
+#include "ops/gemm/records.h"
+#include "ops/routes/choice.h"
+#include "ops/routes/multiply.h"
+
+namespace ltmatmul::ops::experts {
+namespace {
+
+namespace hopper = kernels::hopper;
+
+// Of FP8 weights, so many bytes of 16-bit copies exist at a time, or one expert's.
+constexpr int64_t kMostDequantizedBytes = int64_t{1} << 30;
+
+constexpr int64_t kMostGroupsOfPyTorch = 1023;
+
+bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0; }
+
+// What decides the routes that can run, for both kinds of product.
+struct Step {
+  const Context& context;
+  kernels::Groups groups;
+  int64_t n, k;
+  ScalarType dtype;
+  bool aligned;  // the weight's address
+  Tensor offsets;
+  const char* label;
+
+  [[nodiscard]] bool is_empty() const { return groups.rows == 0 || n == 0 || k == 0; }
+  [[nodiscard]] bool may_vary() const { return !context.policy().batch_invariant; }
+  [[nodiscard]] bool suits_tensor_cores() const {
+    return is_16_bit(dtype) && aligned && !is_empty() && (n | k) % 8 == 0;
+  }
+};
+
+struct ProductStep : Step {
+  const Product& args;
+  Tensor weight;  // dense, or its transpose is
+  bool transposed;
+  Tensor bias;
+
+  [[nodiscard]] bool is_fp8() const { return args.scale.defined(); }
+  [[nodiscard]] int groups_at_a_time() const {
+    const int64_t bytes = std::max<int64_t>(n * k * args.input.element_size(), 1);
+    const int64_t most = is_fp8() ? kMostDequantizedBytes / bytes : groups.count;
+    return static_cast<int>(std::clamp<int64_t>(most, 1, groups.count));
+  }
+};
+
+struct OuterStep : Step {
+  Tensor left, right;
+};
+
+template <typename AnyStep>
+bool can_group(const AnyStep& step, Route /*route*/) {
+  const int64_t count = step.groups.count;
+  return hopper::is_available(step.context.queue()) && step.suits_tensor_cores() &&
+         count * std::max(step.n, step.k) <= hopper::kLargestSize;
+}
+
+// Elsewhere PyTorch's op is a loop of its own, outside our fault filter.
+template <typename AnyStep>
+bool can_use_pytorch(const AnyStep& step, Route /*route*/) {
+  if constexpr (std::is_same_v<AnyStep, ProductStep>) {
+    if (step.groups_at_a_time() < step.groups.count) return false;
+  }
+  const int capability = step.context.queue().compute_capability;
+  return (capability == 90 || capability == 100) && step.dtype == at::kBFloat16 &&
+         step.suits_tensor_cores() && step.groups.count <= kMostGroupsOfPyTorch && step.may_vary();
+}
+
+template <typename AnyStep>
+bool can_loop(const AnyStep& step, Route /*route*/) {
+  return !step.is_empty() && step.may_vary() &&
+         !lt::cublaslt().is_capturing(step.context.queue().stream);
+}
+
+bool can_stream(const ProductStep& step, Route /*route*/) {
+  const bool scales_suit =
+      !step.is_fp8() || (step.k % 16 == 0 && step.args.scale.size(2) <= blocks_in(step.k));
+  return is_16_bit(step.dtype) && step.aligned && !step.transposed && !step.is_empty() &&
+         step.k % 8 == 0 && step.k <= hopper::kLargestSize && scales_suit && step.may_vary();
+}
+
+// For the matrices as they lie in memory.
+kernels::StackScales scales_of(const ProductStep& step) {
+  if (!step.is_fp8()) return {};
+  const Tensor& scale = step.args.scale;
+  const auto stride = [&](int64_t dim) { return scale.size(dim) == 1 ? 0 : scale.stride(dim); };
+  const auto shift = [&](int64_t dim) {
+    return scale.size(dim) == step.weight.size(dim) ? 0 : std::countr_zero(uint64_t{kScaleBlock});
+  };
+  const int64_t rows = step.transposed ? 2 : 1;
+  return {scale.const_data_ptr<float>(), stride(0), stride(rows), stride(3 - rows), shift(rows),
+          shift(3 - rows)};
+}
+
+kernels::GroupedProduct launch_of(const ProductStep& step, const Tensor& input, const Tensor& out) {
+  return {step.groups,          step.n,          step.k,
+          dtype_of(input),      data_of(input),  data_of(step.weight),
+          step.transposed,      data_of(step.bias), data_of(out)};
+}
+
+std::optional<Results> recorded(const Step& step, Route route, std::array<int64_t, 3> mkn,
+                                ScalarType dtype, bool biased, Tensor out) {
+  if (is_recording() && route != Route::kLooped) {
+    record({step.label, mkn[0], mkn[1], mkn[2], dtype, route, false, biased ? "bias" : "none",
+            route == Route::kGroupedMm ? "PyTorch's" : "ours"});
+  }
+  return Results{std::move(out)};
+}
+
+std::optional<Results> recorded(const ProductStep& step, Route route, Tensor out) {
+  return recorded(step, route, {step.groups.rows, step.k, step.n}, step.weight.scalar_type(),
+                  step.bias.defined(), std::move(out));
+}
+
+// Calls visit(group, first row, rows) for the groups that are covered and not empty. The host waits.
+template <typename Visitor>
+void for_each_group(const Tensor& offsets, const kernels::Groups& groups, Visitor visit) {
+  const Tensor on_host = offsets.cpu();
+  const auto* const ends = on_host.const_data_ptr<int32_t>();
+  for (int group = groups.first; group < std::min(groups.last, groups.count); ++group) {
+    const int start = group == 0 ? 0 : ends[group - 1];
+    if (ends[group] != start) visit(group, start, ends[group] - start);
+  }
+}
+
+std::optional<Results> stream(const ProductStep& step, Route route, bool /*timed*/) {
+  const Tensor input = dense(step.args.input);
+  const Tensor sources = dense(step.args.sources);
+  Tensor out = step.context.empty({step.groups.rows, step.n}, step.dtype);
+  lt::require(kernels::streamed_product({launch_of(step, input, out), scales_of(step),
+                                         static_cast<const int32_t*>(data_of(sources)), input.size(0)},
+                                        step.context.queue()),
+              "the streamed grouped product");
+  return recorded(step, route, std::move(out));
+}
+
+// The weights of these groups in the input's dtype. Those of empty groups may be left unwritten.
+Tensor real_weights(const ProductStep& step, const kernels::Groups& groups) {
+  if (!step.is_fp8()) return step.weight;
+  const int64_t count = std::min(groups.last, groups.count) - groups.first;
+  const auto [rows, columns] = step.transposed ? std::pair(step.k, step.n) : std::pair(step.n, step.k);
+  const Tensor real = step.context.empty({count, rows, columns}, step.dtype);
+  lt::require(kernels::dequantize_stack({groups, {rows, columns, dtype_of(real)},
+                                         data_of(step.weight), scales_of(step), data_of(real)},
+                                        step.context.queue()),
+              "the dequantisation of experts");
+  return step.transposed ? real.mT() : real;
+}
+
+std::optional<Results> multiply_groups(const ProductStep& step, Route route, bool /*timed*/) {
+  const Context& context = step.context;
+  const Product& args = step.args;
+  const Tensor input =
+      args.sources.defined() ? pick_rows(context, args.input, args.sources) : dense(args.input);
+  Tensor out;
+  if (route != Route::kGroupedMm) out = context.empty({step.groups.rows, step.n}, step.dtype);
+  kernels::Groups groups = step.groups;
+  for (; groups.first < groups.count; groups.first = groups.last) {
+    groups.last = groups.first + step.groups_at_a_time();
+    if (groups.last >= groups.count) groups.last = groups.count + 1;
+    const Tensor weight = real_weights(step, groups);
+    if (route == Route::kGroupedMm) {
+      out = at::_grouped_mm(input, weight.mT(), step.offsets);
+    } else if (route == Route::kLooped) {
+      for_each_group(step.offsets, groups, [&](int group, int start, int rows) {
+        multiply(context,
+                 {matrix_of(input.narrow(0, start, rows)),
+                  matrix_of(weight.select(0, group - groups.first)).t(),
+                  matrix_of(out.narrow(0, start, rows))},
+                 {step.label, route});
+      });
+    }
+    kernels::GroupedProduct launch = launch_of(step, input, out);
+    launch.groups = groups;
+    launch.weight = data_of(weight);
+    if (route == Route::kGrouped) {
+      if (!was_launched(hopper::grouped_product(launch, carved_queue(context)), "the grouped GEMM"))
+        return std::nullopt;
+    } else {
+      lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
+                                         : kernels::complete_product(launch, context.queue()),
+                  "the grouped product");
+    }
+  }
+  return recorded(step, route, std::move(out));
+}
+
+std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /*timed*/) {
+  const Context& context = step.context;
+  Tensor out = route == Route::kGroupedMm
+                   ? at::_grouped_mm(step.left.t(), step.right, step.offsets)
+                   : context.empty({step.groups.count, step.n, step.k}, step.dtype);
+  if (route == Route::kLooped) {
+    for_each_group(step.offsets, step.groups, [&](int group, int start, int rows) {
+      multiply(context,
+               {.a = matrix_of(step.left.narrow(0, start, rows)).t(),
+                .b = matrix_of(step.right.narrow(0, start, rows)),
+                .out = matrix_of(out.select(0, group)),
+                .tokens = Tokens::kInner},
+               {step.label, route});
+    });
+  }
+  const kernels::OuterProducts launch{step.groups,        step.n,
+                                      step.k,             dtype_of(out),
+                                      data_of(step.left), data_of(step.right),
+                                      data_of(out)};
+  if (route == Route::kGrouped) {
+    if (!was_launched(hopper::grouped_product(launch, carved_queue(context)), "the grouped GEMM"))
+      return std::nullopt;
+  } else {
+    lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
+                                       : kernels::complete_product(launch, context.queue()),
+                "the grouped outer products");
+  }
+  return recorded(step, route, {step.n, step.groups.rows, step.k}, step.dtype, false, std::move(out));
+}
+
+// From the fastest for many rows. The last two wait for the host, and use no tensor cores.
+constexpr auto kProductRoutes = std::to_array<RouteRow<ProductStep>>({
+    {Route::kGrouped, can_group, multiply_groups},
+    {Route::kGroupedMm, can_use_pytorch, multiply_groups},
+    {Route::kLooped, can_loop, multiply_groups},
+    {Route::kStreamed, can_stream, stream},
+    {Route::kTiled, always, multiply_groups},
+});
+
+constexpr auto kOuterRoutes = std::to_array<RouteRow<OuterStep>>({
+    {Route::kGrouped, can_group, multiply_outer},
+    {Route::kGroupedMm, can_use_pytorch, multiply_outer},
+    {Route::kLooped, can_loop, multiply_outer},
+    {Route::kTiled, always, multiply_outer},
+});
+
+// Streaming reads a weight again for each eight rows. The other routes read it once, after a copy if
+// it is FP8, and only ours is quick for small groups.
+bool prefers_streaming(const ProductStep& step) {
+  const int64_t rows_in_a_group = step.is_fp8() || !can_group(step, Route::kGrouped) ? 24 : 2;
+  return step.groups.rows <= rows_in_a_group * step.groups.count;
+}
+
+}  // namespace
+
+Tensor cuda_product(const Product& args) {
+  const Context context(args.input.device(),
+                        args.policy ? backward_policy(*args.policy) : current_policy());
+  const bool transposed = !args.weight.is_contiguous() && args.weight.mT().is_contiguous();
+  const Tensor weight = transposed ? args.weight : args.weight.contiguous();
+  const Tensor offsets = args.offsets.contiguous();
+  const int64_t rows = (args.sources.defined() ? args.sources : args.input).size(0);
+  const ProductStep step{
+      {context, groups_of(offsets, rows), weight.size(1), weight.size(2), args.input.scalar_type(),
+       is_aligned(weight), offsets, args.policy ? "grad_input" : "forward"},
+      args,
+      weight,
+      transposed,
+      dense(args.bias)};
+  const Route preferred = prefers_streaming(step) ? Route::kStreamed : Route::kPlain;
+  return std::move(run_step(kProductRoutes, step, {preferred, context.policy().gate})[0]);
+}
+
+Tensor cuda_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
+                           int64_t policy) {
+  const Context context(left.device(), backward_policy(policy));
+  const Tensor ends = offsets.contiguous();
+  const OuterStep step{{context, groups_of(ends, left.size(0)), left.size(1), right.size(1),
+                        left.scalar_type(), true, ends, "grad_weight"},
+                       dense(left),
+                       dense(right)};
+  return std::move(run_step(kOuterRoutes, step, {Route::kPlain, context.policy().gate})[0]);
+}
+
+}  // namespace ltmatmul::ops::experts
