@@ -31,7 +31,7 @@ struct Step {
   int64_t n, k;
   ScalarType dtype;
   bool aligned;  // the weight's address
-  Tensor offsets;
+  const Tensor& offsets;
   const char* label;
 
   [[nodiscard]] bool is_empty() const { return groups.rows == 0 || n == 0 || k == 0; }

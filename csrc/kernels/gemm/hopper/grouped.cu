@@ -211,7 +211,7 @@ class GroupedBlock {
 
   // From line `first` to the end of its product. Both warpgroups clear all of b, so that neither
   // waits for the other.
-  __device__ void clear_lines(uint32_t a, uint32_t b, int first, int half) const {
+  __device__ void clear_lines(uint32_t stage, int half, int first) const {
     const int thread = static_cast<int>(threadIdx.x % kGroupThreads);
     const auto clear = [&](uint32_t panel) {
       asm volatile("st.shared.v4.u32 [%0], {%1, %1, %1, %1};" ::"r"(panel + first * kPanelRowBytes +
@@ -220,51 +220,57 @@ class GroupedBlock {
                    : "memory");
     };
     if (first % kProductDepth + thread / 8 < kProductDepth) {
-      if (kForm == Form::kOuter) clear(a);
+      if (kForm == Form::kOuter) clear(stage + half * kPanelBytes);
 #pragma unroll
-      for (int i = 0; i < kPanelsOfB; ++i) clear(b + i * kPanelBytes);
+      for (int i = 0; i < kPanelsOfB; ++i) clear(stage + (kPanelsOfA + i) * kPanelBytes);
     }
     publish_box();
     asm volatile("bar.sync %0, %1;" ::"r"(1 + half), "n"(kGroupThreads) : "memory");
   }
 
-  // `depth` is what remains of the tile's.
-  __device__ void multiply_stage(Sums& sums, uint32_t stage, int depth, int half) const {
-    constexpr bool kAlongM = kForm == Form::kOuter;
-    constexpr bool kAlongN = kForm != Form::kPlain;
-    constexpr int kAlongLine = kProductDepth * sizeof(T);
-    constexpr int kAcrossLines = kProductDepth * kPanelRowBytes;
-    const uint32_t of_a = stage + half * kPanelBytes;
-    const uint32_t of_b = stage + kPanelsOfA * kPanelBytes;
-    if (kAlongN && depth < kDepth && depth % kProductDepth != 0) clear_lines(of_a, of_b, depth, half);
-    uint64_t a = kAlongM ? operand_at(of_a, kPanelBytes) : operand_at(of_a);
-    uint64_t b = kAlongN ? operand_at(of_b, kPanelBytes) : operand_at(of_b);
-    const int end = kAlongN ? min(depth, kDepth) : kDepth;
-    __builtin_assume(end > 0);
-    if (!kAlongN) begin_products();
-#pragma unroll(kAlongN ? 1 : kDepth / kProductDepth)
-    for (int k = 0; k < end; k += kProductDepth) {
-      if (kAlongN) begin_products();
-      multiply_add_wide<T, kAlongM, kAlongN>(sums, a, b);
-      a = operand_after(a, kAlongM ? kAcrossLines : kAlongLine);
-      b = operand_after(b, kAlongN ? kAcrossLines : kAlongLine);
-    }
-    commit_products();
+  // Product `i` of a stage.
+  __device__ void multiply_slice(Sums& sums, uint32_t stage, int half, int i) const {
+    const auto operand = [&](uint32_t panel, bool along_k) {
+      return along_k ? operand_after(operand_at(panel), i * kProductDepth * sizeof(T))
+                     : operand_after(operand_at(panel, kPanelBytes), i * kProductDepth * kPanelRowBytes);
+    };
+    multiply_add_wide<T, kForm == Form::kOuter, kForm != Form::kPlain>(
+        sums, operand(stage + half * kPanelBytes, kForm != Form::kOuter),
+        operand(stage + kPanelsOfA * kPanelBytes, kForm == Form::kPlain));
   }
 
   __device__ void multiply(Sums& sums, Cursor& stage, int depth, int half) const {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
-    int previous = 0;
+    // In kPlain, the loads have filled a last stage up with zeros.
+    const int rest = kForm == Form::kPlain ? 0 : depth % kDepth;
+    int previous = -1;
     __builtin_assume(depth > 0);
 #pragma unroll 1
-    for (int k = 0; k < depth; k += kDepth, stage.advance()) {
+    for (int k = 0; k < depth - rest; k += kDepth, stage.advance()) {
       control_.stages.await_filled(stage);
-      multiply_stage(sums, stage_at(stage.index), depth - k, half);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < kDepth / kProductDepth; ++i) multiply_slice(sums, stage_at(stage.index), half, i);
+      commit_products();
       await_products<1>();
-      if (k > 0) release(previous);
+      if (previous >= 0) release(previous);
       previous = stage.index;
+    }
+    if (rest > 0) {
+      control_.stages.await_filled(stage);
+      if (rest % kProductDepth != 0) clear_lines(stage_at(stage.index), half, rest);
+#pragma unroll 1
+      for (int i = 0; i * kProductDepth < rest; ++i) {
+        begin_products();
+        multiply_slice(sums, stage_at(stage.index), half, i);
+        commit_products();
+      }
+      await_products<1>();
+      if (previous >= 0) release(previous);
+      previous = stage.index;
+      stage.advance();
     }
     await_products<0>();
     pin(sums);
