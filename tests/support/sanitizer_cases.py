@@ -177,6 +177,26 @@ def adapters(device):
         yield from ops._lora_hidden_backward(*hidden, grad, low, 0.5, 2.0, dtype == BF16, 0)
 
 
+def experts(device):
+    """A group is empty, and some slots name no expert. PyTorch's GEMM ends in our kernels."""
+    index = (torch.arange(70 * 3).view(70, 3) % 5 * 2 % 7).to(device)
+    routes = "tiled", "streamed", "grouped", "grouped_mm"
+    forms = [(BF16, 272, 24, route) for route in routes] + [(FP16, 16, 8, r) for r in routes[1:3]]
+    for dtype, k, h, route in forms + [(dtype, 13, 5, "tiled") for dtype in DTYPES]:
+        shapes = (70, k), (70, 3), (5, 2 * h, k), (5, k, h), (5, 2 * h), (5, k)
+        leaves = [torch.randn(shape).to(dtype).to(device).requires_grad_() for shape in shapes]
+        x, weights, first, down, first_bias, bias = leaves
+        options = {"gate_up_bias": first_bias, "down_bias": bias, "gate": "interleaved"}
+        data, scale = first.detach().to(E4M3), torch.ones(5, 2 * h, 1).to(device)
+        offsets = torch.tensor([3, 3, 40, 41, 66], dtype=torch.int32).to(device)
+        with lt.force_route(route):
+            out = lt.experts(x, index, weights.detach(), first, down, **options)
+            yield from torch.autograd.grad(out, [x, *leaves[2:]], x.detach())
+            yield out
+            out = lt.grouped_linear(x, data, offsets, weight_scale=scale)
+            yield from torch.autograd.grad(out, x, out.detach())
+
+
 def heads(device):
     """The row kernel writes in place, and uses shared memory, only behind a GEMM."""
     for dtype, classes in itertools.product((BF16, FP32), (8, 131, 120_011)):
@@ -211,7 +231,8 @@ def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
     with_gemms = (around_gemms, heads) if gemms else ()
-    for cases in (pointwise, casts, decoding, widening, gates, norms, losses, adapters, *with_gemms):
+    families = pointwise, casts, decoding, widening, gates, norms, losses, adapters, experts
+    for cases in (*families, *with_gemms):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

@@ -42,7 +42,7 @@ __device__ Term<T, kAligned> picked(const PickRows& args, int64_t at, const Colu
 
 // With one term a row, several rows are in flight together.
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) gather_rows_kernel(PickRows args, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) gather_slots_kernel(PickRows args, Tiling tiling) {
   const Place place(args.extent, tiling);
   await_previous_kernel();
   place.for_each_row<kInFlight<kAligned>>(
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) gather_rows_kernel(PickRows args, Ti
 }
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) combine_rows_kernel(PickRows args, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) combine_slots_kernel(PickRows args, Tiling tiling) {
   constexpr int kTerms = kInFlight<kAligned>;
   const Place place(args.extent, tiling);
   await_previous_kernel();
@@ -212,7 +212,7 @@ cudaError_t pick_rows(const PickRows& args, const Queue& queue) {
   return with_chunks(args.extent, {args.input, args.out}, [&]<typename T, bool kAligned>() {
     const bool gathers = args.top == 1;
     const Tiling tiling(args.extent, 64, gathers ? kInFlight<kAligned> : 1);
-    return launch(gathers ? gather_rows_kernel<T, kAligned> : combine_rows_kernel<T, kAligned>,
+    return launch(gathers ? gather_slots_kernel<T, kAligned> : combine_slots_kernel<T, kAligned>,
                   tiling.blocks(), tiling.threads, queue, args, tiling);
   });
 }

@@ -38,10 +38,10 @@ class Groups {
       of_rows_ = numbers.unsqueeze(1).ge(offsets).sum(1, true);
       return;
     }
-    const Tensor ends = offsets.cpu().contiguous();
+    const Tensor ends = offsets.cpu();
     edges_.push_back(0);
     for (int64_t i = 0; i < count_; ++i) {
-      const int64_t end = ends.const_data_ptr<int32_t>()[i];
+      const int64_t end = ends[i].item<int64_t>();  // torch.func's wrappers have no pointer
       TORCH_CHECK_INDEX(edges_.back() <= end && end <= rows.size(0),
                         "offsets must not fall, and must lie within the ", rows.size(0),
                         " rows, but offsets[", i, "] is ", end, " after ", edges_.back());
