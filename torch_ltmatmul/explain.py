@@ -17,7 +17,8 @@ class GemmRecord(NamedTuple):
     `route` is a name that `force_route` takes, or `plain` where there is nothing to choose; it
     ends in `+padded` where operands were padded. `epilogue` is named as for `matmul_epilogue`;
     that of `fused_gate` starts with `gate`, or is `dgate` in backward.
-    `algorithm` describes cuBLASLt's choice, or is `ours` for a kernel of our own.
+    `algorithm` describes cuBLASLt's choice, or is `ours` for a kernel of our own, or `PyTorch's`.
+    A grouped product is one record with all its rows, except on the route `looped`.
     """
 
     op: str

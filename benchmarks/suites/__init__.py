@@ -9,6 +9,7 @@ from ..timer import Timer
 from . import (
     compiled,
     decode,
+    experts,
     fp8,
     fp8_error,
     fp8_kernels,
@@ -59,6 +60,7 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "norm": norm.run,
     "loss": loss.run,
     "lora": lora.run,
+    "experts": experts.run,
     "tuned": tuned.run,
     "decode": decode.run,
     "fp8_error": fp8_error.run,

@@ -12,6 +12,7 @@ from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
+    experts,
     fp8_error,
     fp8_quality,
     generation,
@@ -62,6 +63,7 @@ def small(monkeypatch):
         lora_model: {"installed_version": lambda name: "1"},
         races: {"cuda": stand_in_for_cuda(monkeypatch), "Worker": LocalWorker},
         demo: {"WIDTH": 64, "DEPTH": 1, "CONTEXT": 8, "BATCH": 2, "EVALUATION_BATCHES": 2},
+        experts: {"MIXTURES": {experts.Mixture(12, 16, 8, 2, 4): 1.0}, "ROUTINGS": 2},
         fp8_error: {"TRAINING_STEPS": 6},
         fp8_quality: {"STEPS": 6},
         invariant: {"MAX_TOKENS": 64},
@@ -95,6 +97,8 @@ def test_a_suite_measures_all_its_targets(name):
     if name in ("models", "compiled", "language", "language_quality", "generation", "serving"):
         pytest.importorskip("transformers")
         pytest.importorskip("timm")
+    if name == "experts":
+        pytest.importorskip("transformers")
     if name == "lora_model":
         pytest.importorskip("peft")
         pytest.importorskip("compressed_tensors")

@@ -138,7 +138,9 @@ def test_a_nan_stays_visible_in_its_token(device, gate):
 def test_float32_routing_weights_are_not_rounded(device):
     input, first, down = (torch.ones(s, dtype=BF16, device=device) for s in (1, *[(2, 1, 1)] * 2))
     weights = torch.tensor([1 + 2**-12, -1], device=device, requires_grad=True)
-    out = lt.experts(input, torch.arange(2, device=device), weights, first, down, "none", gate="none")
+    out = lt.experts(
+        input, torch.arange(2, device=device), weights, first, down, "none", gate="none"
+    )
     assert (out.dtype, out.tolist()) == (BF16, [2**-12])
     assert_equal(torch.autograd.grad(out, weights)[0], torch.ones_like(weights))
 
@@ -159,7 +161,9 @@ def test_strided_and_unaligned_operands(device):
 @pytest.mark.parametrize("tokens", [2, 90])
 def test_gradients_pass_through_frozen_experts(device, scaling, dtype, tokens):
     index = routing(tokens, 2, 3)
-    input, weights, *stacks, first_bias, bias = operands(index, 3, 144, 80, dtype, device, bias=True)
+    input, weights, *stacks, first_bias, bias = operands(
+        index, 3, 144, 80, dtype, device, bias=True
+    )
     data, scales, real = zip(*(frozen(each, scaling) for each in stacks), strict=True)
     check(
         lambda x, w, *b: our_experts(

@@ -99,8 +99,9 @@ struct OuterProducts {
 cudaError_t tiled_product(const GroupedProduct& args, const Queue& queue);
 cudaError_t tiled_product(const OuterProducts& args, const Queue& queue);
 
-// For a few 16-bit rows in each group. Weights are not transposed, and are e4m3 if they have scales,
-// each of which covers whole blocks of columns. Rows of both operands must start on 16 bytes.
+// For a few 16-bit rows in each group. Weights are not transposed, and are e4m3 if they have
+// scales, each of which covers whole blocks of columns. Rows of both operands must start on 16
+// bytes.
 struct StreamedProduct : GroupedProduct {
   StackScales scales;
   const int32_t* sources = nullptr;  // the input's row for each of the groups' rows
@@ -116,7 +117,7 @@ cudaError_t complete_product(const OuterProducts& args, const Queue& queue);
 // The real values of the dense e4m3 matrices of those groups that are covered and not empty.
 struct DequantizeStack {
   Groups groups;
-  Extent extent;  // of one matrix, with the output's dtype
+  Extent extent;               // of one matrix, with the output's dtype
   const void* data = nullptr;  // from group 0 on
   StackScales scales;
   void* out = nullptr;  // from the first that is covered on

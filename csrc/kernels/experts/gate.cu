@@ -60,7 +60,8 @@ class Units {
     }
     W mixed[2][kChunk];
 #pragma unroll
-    for (int i = 0; i < 2 * kChunk; ++i) mixed[i / kChunk][i % kChunk] = (i % 2 == 0 ? gate : up)[i / 2];
+    for (int i = 0; i < 2 * kChunk; ++i)
+      mixed[i / kChunk][i % kChunk] = (i % 2 == 0 ? gate : up)[i / 2];
     Chunk<T, kAligned>::store(mixed[0], target, row, first_);
     Chunk<T, kAligned>::store(mixed[1], target, row, second_);
   }

@@ -57,7 +57,8 @@ inline int64_t most_tiles(const Groups& groups, int tile_rows) {
   return ragged + (groups.rows - ragged) / tile_rows;
 }
 
-__device__ inline float scale_at(const StackScales& scales, int group, int64_t row, int64_t column) {
+__device__ inline float scale_at(const StackScales& scales, int group, int64_t row,
+                                 int64_t column) {
   return scales.data[group * scales.group_stride + (row >> scales.row_shift) * scales.row_stride +
                      (column >> scales.column_shift) * scales.column_stride];
 }

@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(kThreads) group_sums_kernel(GroupSums args, un
   const Span span = span_of(args.groups, static_cast<int>(blockIdx.x / across));
   const auto* const factors = static_cast<const Wide<T>*>(args.factors);
   Wide<T> sums[kChunk] = {};
-  for (int first = span.start + warp; first < span.end && place.width > 0; first += kTerms * kWarps) {
+  for (int first = span.start + warp; first < span.end && place.width > 0;
+       first += kTerms * kWarps) {
     Term<T, kAligned> terms[kTerms];
 #pragma unroll
     for (int i = 0; i < kTerms; ++i) {
@@ -196,7 +197,8 @@ __global__ void __launch_bounds__(kThreads)
     } else {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j)
-        values[j] *= scale_at(args.scales, span.group, row_at(i), min(place.column + j, columns - 1));
+        values[j] *=
+            scale_at(args.scales, span.group, row_at(i), min(place.column + j, columns - 1));
     }
     Chunk<T, kAligned>::store(values, {args.out, columns}, matrix * rows + row_at(i), place);
   }
@@ -230,18 +232,21 @@ cudaError_t complete_product(const GroupedProduct& args, const Queue& queue) {
   if (args.bias == nullptr) groups.first = std::min(groups.count, groups.last);
   const Rows out{args.out, args.n};
   const Rows bias{const_cast<void*>(args.bias), args.n};
-  return with_chunks({groups.rows, args.n, args.dtype}, {out, bias}, [&]<typename T, bool kAligned>() {
-    return launch(complete_rows_kernel<T, kAligned>, most_tiles(groups, kCompletedRows),
-                  dim3(kThreads), queue, groups, out, bias);
-  });
+  return with_chunks(
+      {groups.rows, args.n, args.dtype}, {out, bias}, [&]<typename T, bool kAligned>() {
+        return launch(complete_rows_kernel<T, kAligned>, most_tiles(groups, kCompletedRows),
+                      dim3(kThreads), queue, groups, out, bias);
+      });
 }
 
 cudaError_t complete_product(const OuterProducts& args, const Queue& queue) {
   const Rows out{args.out, args.n * args.k};
-  return with_chunks({args.groups.count, out.ld, args.dtype}, {out}, [&]<typename T, bool kAligned>() {
-    return launch(clear_empty_groups_kernel<T, kAligned>,
-                  int64_t{args.groups.count} * kBlocksToClear, dim3(kThreads), queue, args.groups, out);
-  });
+  return with_chunks({args.groups.count, out.ld, args.dtype}, {out},
+                     [&]<typename T, bool kAligned>() {
+                       return launch(clear_empty_groups_kernel<T, kAligned>,
+                                     int64_t{args.groups.count} * kBlocksToClear, dim3(kThreads),
+                                     queue, args.groups, out);
+                     });
 }
 
 cudaError_t dequantize_stack(const DequantizeStack& args, const Queue& queue) {
@@ -249,7 +254,8 @@ cudaError_t dequantize_stack(const DequantizeStack& args, const Queue& queue) {
   const int matrices = std::min(args.groups.last, args.groups.count) - args.groups.first;
   const unsigned across = blocks_across(columns);
   const auto slabs = static_cast<unsigned>(ceil_div(args.extent.rows, kWarps * kDequantizedRows));
-  const std::initializer_list<Rows> operands{{args.out, columns}, {const_cast<void*>(args.data), 0}};
+  const std::initializer_list<Rows> operands{{args.out, columns},
+                                             {const_cast<void*>(args.data), 0}};
   return with_chunks(args.extent, operands, [&]<typename T, bool kAligned>() {
     return launch(dequantize_stack_kernel<T, kAligned>, int64_t{across} * slabs * matrices,
                   dim3(kThreads), queue, args, across, slabs);

@@ -11,8 +11,8 @@ namespace {
 constexpr int kMostThreads = 1024;
 constexpr int kBatch = 8;  // loads that a lane has in flight
 
-// Calls visit(slot, key) for a warp's slots in order, with all lanes. Past the end, the key is above
-// every group.
+// Calls visit(slot, key) for a warp's slots in order, with all lanes. Past the end, the key is
+// above every group.
 template <typename Index, typename Visitor>
 __device__ void for_each_key(const SortSlots& args, Visitor visit) {
   const int warps = static_cast<int>(blockDim.x / 32);
@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kThreads) check_groups_kernel(Groups groups) {
 }  // namespace
 
 cudaError_t sort_slots(const SortSlots& args, const Queue& queue) {
-  const int64_t warps = std::clamp<int64_t>(ceil_div(args.count, 32 * kBatch), 1, kMostThreads / 32);
+  const int64_t warps =
+      std::clamp<int64_t>(ceil_div(args.count, 32 * kBatch), 1, kMostThreads / 32);
   return launch(args.wide_index ? sort_slots_kernel<int64_t> : sort_slots_kernel<int32_t>,
                 args.experts + 1, dim3(32 * warps), queue, args);
 }

@@ -38,7 +38,8 @@ class Share {
       const int at = start + (4 * i + static_cast<int>(threadIdx.x % 4)) * kElements;
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        weights_[i][row] = at < k ? __ldcg(reinterpret_cast<const uint4*>(rows[row] + at)) : uint4{};
+        weights_[i][row] =
+            at < k ? __ldcg(reinterpret_cast<const uint4*>(rows[row] + at)) : uint4{};
 #pragma unroll
       for (int j = 0; j < kElements / 8; ++j) {
         inputs_[i][j] =
@@ -92,8 +93,8 @@ __device__ void multiply_rows(float (&sums)[4], const StreamedProduct& args, con
                        : static_cast<const T*>(args.input) + source * args.k;
   // Rows past the end repeat the last one, and their sums are dropped.
   const int64_t numbers[] = {min(row + line, args.n - 1), min(row + line + 8, args.n - 1)};
-  const Weight* matrix = static_cast<const Weight*>(args.weight) +
-                         (span.group - args.groups.first) * args.n * args.k;
+  const Weight* matrix =
+      static_cast<const Weight*>(args.weight) + (span.group - args.groups.first) * args.n * args.k;
   const Weight* const rows[] = {matrix + numbers[0] * k, matrix + numbers[1] * k};
 
   const int stride = splits * kSpan;

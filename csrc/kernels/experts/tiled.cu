@@ -34,8 +34,12 @@ __device__ void multiply_tile(const Lines<T>& a, const Lines<T>& b, int64_t dept
                               T* out, int64_t ld) {
   __shared__ Wide<T> of_a[kDepth][kSide + 1];
   __shared__ Wide<T> of_b[kDepth][kSide + 1];
-  const auto row_of = [](int i) { return i / kOwn * kThreadsAcross + threadIdx.x / kThreadsAcross; };
-  const auto column_of = [](int i) { return i % kOwn * kThreadsAcross + threadIdx.x % kThreadsAcross; };
+  const auto row_of = [](int i) {
+    return i / kOwn * kThreadsAcross + threadIdx.x / kThreadsAcross;
+  };
+  const auto column_of = [](int i) {
+    return i % kOwn * kThreadsAcross + threadIdx.x % kThreadsAcross;
+  };
   Wide<T> sums[kOwn * kOwn] = {};
   for (int64_t start = 0; start < depth; start += kDepth) {
     a.load(of_a, start, depth);

@@ -22,7 +22,9 @@ constexpr int64_t kMostDequantizedBytes = int64_t{1} << 30;
 
 constexpr int64_t kMostGroupsOfPyTorch = 1023;
 
-bool is_aligned(const Tensor& tensor) { return reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0; }
+bool is_aligned(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0;
+}
 
 // What decides the routes that can run, for both kinds of product.
 struct Step {
@@ -99,14 +101,20 @@ kernels::StackScales scales_of(const ProductStep& step) {
     return scale.size(dim) == step.weight.size(dim) ? 0 : std::countr_zero(uint64_t{kScaleBlock});
   };
   const int64_t rows = step.transposed ? 2 : 1;
-  return {scale.const_data_ptr<float>(), stride(0), stride(rows), stride(3 - rows), shift(rows),
+  return {scale.const_data_ptr<float>(),
+          stride(0),
+          stride(rows),
+          stride(3 - rows),
+          shift(rows),
           shift(3 - rows)};
 }
 
 kernels::GroupedProduct launch_of(const ProductStep& step, const Tensor& input, const Tensor& out) {
-  return {step.groups,          step.n,          step.k,
-          dtype_of(input),      data_of(input),  data_of(step.weight),
-          step.transposed,      data_of(step.bias), data_of(out)};
+  return {step.groups,     step.n,
+          step.k,          dtype_of(input),
+          data_of(input),  data_of(step.weight),
+          step.transposed, data_of(step.bias),
+          data_of(out)};
 }
 
 std::optional<Results> recorded(const Step& step, Route route, std::array<int64_t, 3> mkn,
@@ -123,7 +131,8 @@ std::optional<Results> recorded(const ProductStep& step, Route route, Tensor out
                   step.bias.defined(), std::move(out));
 }
 
-// Calls visit(group, first row, rows) for the groups that are covered and not empty. The host waits.
+// Calls visit(group, first row, rows) for the groups that are covered and not empty. The host
+// waits.
 template <typename Visitor>
 void for_each_group(const Tensor& offsets, const kernels::Groups& groups, Visitor visit) {
   const Tensor on_host = offsets.cpu();
@@ -138,10 +147,11 @@ std::optional<Results> stream(const ProductStep& step, Route route, bool /*timed
   const Tensor input = dense(step.args.input);
   const Tensor sources = dense(step.args.sources);
   Tensor out = step.context.empty({step.groups.rows, step.n}, step.dtype);
-  lt::require(kernels::streamed_product({launch_of(step, input, out), scales_of(step),
-                                         static_cast<const int32_t*>(data_of(sources)), input.size(0)},
-                                        step.context.queue()),
-              "the streamed grouped product");
+  lt::require(
+      kernels::streamed_product({launch_of(step, input, out), scales_of(step),
+                                 static_cast<const int32_t*>(data_of(sources)), input.size(0)},
+                                step.context.queue()),
+      "the streamed grouped product");
   return recorded(step, route, std::move(out));
 }
 
@@ -149,10 +159,14 @@ std::optional<Results> stream(const ProductStep& step, Route route, bool /*timed
 Tensor real_weights(const ProductStep& step, const kernels::Groups& groups) {
   if (!step.is_fp8()) return step.weight;
   const int64_t count = std::min(groups.last, groups.count) - groups.first;
-  const auto [rows, columns] = step.transposed ? std::pair(step.k, step.n) : std::pair(step.n, step.k);
+  const auto [rows, columns] =
+      step.transposed ? std::pair(step.k, step.n) : std::pair(step.n, step.k);
   const Tensor real = step.context.empty({count, rows, columns}, step.dtype);
-  lt::require(kernels::dequantize_stack({groups, {rows, columns, dtype_of(real)},
-                                         data_of(step.weight), scales_of(step), data_of(real)},
+  lt::require(kernels::dequantize_stack({groups,
+                                         {rows, columns, dtype_of(real)},
+                                         data_of(step.weight),
+                                         scales_of(step),
+                                         data_of(real)},
                                         step.context.queue()),
               "the dequantisation of experts");
   return step.transposed ? real.mT() : real;
@@ -211,10 +225,9 @@ std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /
                {step.label, route});
     });
   }
-  const kernels::OuterProducts launch{step.groups,        step.n,
-                                      step.k,             dtype_of(out),
-                                      data_of(step.left), data_of(step.right),
-                                      data_of(out)};
+  const kernels::OuterProducts launch{
+      step.groups,         step.n,      step.k, dtype_of(out), data_of(step.left),
+      data_of(step.right), data_of(out)};
   if (route == Route::kGrouped) {
     if (!was_launched(hopper::grouped_product(launch, carved_queue(context)), "the grouped GEMM"))
       return std::nullopt;
@@ -223,7 +236,8 @@ std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /
                                        : kernels::complete_product(launch, context.queue()),
                 "the grouped outer products");
   }
-  return recorded(step, route, {step.n, step.groups.rows, step.k}, step.dtype, false, std::move(out));
+  return recorded(step, route, {step.n, step.groups.rows, step.k}, step.dtype, false,
+                  std::move(out));
 }
 
 // From the fastest for many rows. The last two wait for the host, and use no tensor cores.
@@ -242,8 +256,8 @@ constexpr auto kOuterRoutes = std::to_array<RouteRow<OuterStep>>({
     {Route::kTiled, always, multiply_outer},
 });
 
-// Streaming reads a weight again for each eight rows. The other routes read it once, after a copy if
-// it is FP8, and only ours is quick for small groups.
+// Streaming reads a weight again for each eight rows. The other routes read it once, after a copy
+// if it is FP8, and only ours is quick for small groups.
 bool prefers_streaming(const ProductStep& step) {
   const int64_t rows_in_a_group = step.is_fp8() || !can_group(step, Route::kGrouped) ? 24 : 2;
   return step.groups.rows <= rows_in_a_group * step.groups.count;

@@ -1,9 +1,9 @@
 // A persistent GEMM over groups of rows whose sizes only the device knows.
 //
 // One warp finds the block's tiles and loads their operands into a ring of stages; a tile's first
-// stage also says where it lies. Two warpgroups multiply 64 of its 128 rows each. Where a group ends
-// within the first 64, the second rests, so a group wastes 32 rows on average. The two blocks of a
-// cluster are always in one group, and each loads a half of the operand that they share.
+// stage also says where it lies. Two warpgroups multiply 64 of its 128 rows each. Where a group
+// ends within the first 64, the second rests, so a group wastes 32 rows on average. The two blocks
+// of a cluster are always in one group, and each loads a half of the operand that they share.
 //
 // Boxes read past a group's end, into the next group. Along the rows of the result those sums are
 // dropped; along k those lines are cleared in shared memory, so one group's NaN never reaches
@@ -80,7 +80,9 @@ __device__ Corner in_bands(int index, int rows, int columns) {
 }
 
 // A tile that would cross an edge of the weight moves back inside.
-__device__ int inside(int tile, int side, int size) { return min(tile * side, max(size - side, 0)); }
+__device__ int inside(int tile, int side, int size) {
+  return min(tile * side, max(size - side, 0));
+}
 
 template <typename T, Form kForm>
 class GroupedBlock {
@@ -113,7 +115,9 @@ class GroupedBlock {
   using Sums = float[kColumns / 2];
 
   [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x) % gemm_.cluster; }
-  [[nodiscard]] __device__ uint32_t stage_at(int index) const { return buffers_ + index * kStageBytes; }
+  [[nodiscard]] __device__ uint32_t stage_at(int index) const {
+    return buffers_ + index * kStageBytes;
+  }
 
   // The block's part of a cluster's tile. A whole warp calls this.
   [[nodiscard]] __device__ Tile tile_at(int index) const {
@@ -151,7 +155,8 @@ class GroupedBlock {
       filled.arrive_expecting(kStageBytes);
 #pragma unroll
       for (int i = 0; i < kPanelsOfA; ++i)
-        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled, kNormal);
+        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled,
+                 kNormal);
 #pragma unroll 1
       for (int i = rank(); i < kPanelsOfB; i += gemm_.cluster) {
         load_box_for(blocks, b + i * kPanelBytes, gemm_.b,
@@ -163,7 +168,8 @@ class GroupedBlock {
       filled.arrive_expecting((panels + kPanelsOfB) * kPanelBytes);
 #pragma unroll 1
       for (int i = rank(); i < panels; i += gemm_.cluster)
-        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k}, filled, kNormal);
+        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k}, filled,
+                     kNormal);
       if constexpr (kForm == Form::kPlain) {
         load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled, kNormal);
       } else {
@@ -232,7 +238,8 @@ class GroupedBlock {
   __device__ void multiply_slice(Sums& sums, uint32_t stage, int half, int i) const {
     const auto operand = [&](uint32_t panel, bool along_k) {
       return along_k ? operand_after(operand_at(panel), i * kProductDepth * sizeof(T))
-                     : operand_after(operand_at(panel, kPanelBytes), i * kProductDepth * kPanelRowBytes);
+                     : operand_after(operand_at(panel, kPanelBytes),
+                                     i * kProductDepth * kPanelRowBytes);
     };
     multiply_add_wide<T, kForm == Form::kOuter, kForm != Form::kPlain>(
         sums, operand(stage + half * kPanelBytes, kForm != Form::kOuter),
@@ -252,7 +259,8 @@ class GroupedBlock {
       control_.stages.await_filled(stage);
       begin_products();
 #pragma unroll
-      for (int i = 0; i < kDepth / kProductDepth; ++i) multiply_slice(sums, stage_at(stage.index), half, i);
+      for (int i = 0; i < kDepth / kProductDepth; ++i)
+        multiply_slice(sums, stage_at(stage.index), half, i);
       commit_products();
       await_products<1>();
       if (previous >= 0) release(previous);
@@ -309,7 +317,9 @@ class GroupedBlock {
 
   __device__ void store(const Sums& sums, const Tile& tile, int warp) const {
     const uint32_t strip = stage_at(kStages) + warp * kStripBytes;
-    const auto place = [&](int row, int piece) { return strip + row * kHalfBytes + (piece ^ row % 8) * 16; };
+    const auto place = [&](int row, int piece) {
+      return strip + row * kHalfBytes + (piece ^ row % 8) * 16;
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -409,8 +419,9 @@ cudaError_t grouped_product(const GroupedProduct& args, const Queue& queue) {
       .bias = args.bias,
       .out = args.out};
   if (mapper.status() != cudaSuccess) return mapper.status();
-  return (args.transposed ? run<Form::kTransposed> : run<Form::kPlain>)(
-      gemm, args.dtype, parts_in(gemm.columns, kColumns), most_tiles(groups, kRows), queue);
+  return (args.transposed ? run<Form::kTransposed>
+                          : run<Form::kPlain>)(gemm, args.dtype, parts_in(gemm.columns, kColumns),
+                                               most_tiles(groups, kRows), queue);
 }
 
 cudaError_t grouped_product(const OuterProducts& args, const Queue& queue) {
