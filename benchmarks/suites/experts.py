@@ -131,10 +131,11 @@ def _copy_bytes_per_us(timer: Timer, tensor: Tensor) -> float:
 def _measure_decoding(timer: Timer, table: Table, layer: Mixture) -> None:
     gate_up, down = _stacks(timer, layer)
     (first, first_scale), (last, last_scale) = _frozen(gate_up), _frozen(down)
-    stacks = {"gate_up_weight": first, "down_weight": last}
     variants: dict[str, Variant] = {
         "bf16": lambda input, index, weights: lt.experts(input, index, weights, gate_up, down),
-        "FP8": partial(lt.experts, **stacks, gate_up_scale=first_scale, down_scale=last_scale),
+        "FP8": lambda input, index, weights: lt.experts(
+            input, index, weights, first, last, gate_up_scale=first_scale, down_scale=last_scale
+        ),
     }
     bandwidth = _copy_bytes_per_us(timer, gate_up)
     for tokens in DECODED_TOKENS:
@@ -144,7 +145,7 @@ def _measure_decoding(timer: Timer, table: Table, layer: Mixture) -> None:
                 (timer.randn(tokens, size.width), *_routing(timer, size)) for _ in range(ROUTINGS)
             ]
             timing = timer.gpu_time(variants, rotation)
-            chosen = sum(len(index.unique()) for _, index, _ in rotation) / ROUTINGS
+            chosen = sum(len(set(index.flatten().tolist())) for _, index, _ in rotation) / ROUTINGS
             reading = chosen * (gate_up[0].nbytes + down[0].nbytes) / bandwidth
             row.compare_with_first(timing)
             row.cells["bf16 over its bytes"] = timing.microseconds["bf16"] / reading

@@ -18,6 +18,7 @@ from tests.support.experts import (
     stock_grouped_linear,
 )
 from tests.support.fp8 import BF16, FP16, FP32, needs_hopper
+from tests.support.graphs import assert_near
 from tests.support.hopper import (
     assert_chain_is_ordered,
     carved_out,
@@ -177,8 +178,7 @@ def test_a_captured_step_follows_new_routing(dtype):
         results = output_and_gradients(ours, given, grad)
     index.copy_(routing(100, 2, 3))
     graph.replay()
-    for result, expected in zip(results, output_and_gradients(stock, given, grad), strict=True):
-        assert (result - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
+    assert_near(results, output_and_gradients(stock, given, grad), 0.03 if dtype == BF16 else 1e-5)
 
 
 @pytest.mark.parametrize("tokens", [4, 300])

@@ -157,5 +157,5 @@ def _around_a_function(
         )
     rows = _grouped_linear(hidden, down[0], offsets, *down[1:])
     factors = ops._gather_rows(weights.reshape(-1, 1), slots, places.view(-1, 1))
-    rows = ops._combine_rows((rows * factors).to(rows.dtype), tokens, places)
-    return rows.view(*input.shape[:-1], rows.shape[-1])
+    out: Tensor = ops._combine_rows((rows * factors).to(rows.dtype), tokens, places)
+    return out.view(*input.shape[:-1], out.shape[-1])
