@@ -1,11 +1,12 @@
 """What we know of transformers, timm, PEFT and Accelerate, without importing them up front."""
 
 import gc
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -117,6 +118,13 @@ def is_copying_to_train() -> bool:
     """
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "update")
     return any(type(f.f_locals.get("self")).__name__ == "ModulesToSaveWrapper" for f in frames)
+
+
+def is_placing_adapter() -> bool:
+    """Whether PEFT reads a parameter only to give a new adapter its device and its dtype."""
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 5)
+    names = (frame.f_code.co_name for frame, _ in frames)
+    return "_move_adapter_to_device_of_base_layer" in names
 
 
 def accelerate_hook(module: nn.Module) -> Any:

@@ -240,3 +240,14 @@ def test_lora_trains_and_merges(targets, device):
             model.get_base_model().model.layers[0].mlp.experts.merge()
     merged = lt.dequantize_weights(model).merge_and_unload()
     assert relative_error(logits(merged), logits(stock)) < 1e-4
+
+
+def test_an_adapter_that_transformers_loads_onto_the_stacks_is_not_rounded(tmp_path):
+    peft = pytest.importorskip("peft")
+    model, stock = pair()
+    stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear"))
+    for matrix in (each for name, each in stock.named_parameters() if "lora_" in name):
+        nn.init.normal_(matrix, std=0.05)
+    stock.save_pretrained(tmp_path)
+    model.load_adapter(str(tmp_path))
+    assert relative_error(logits(model), logits(stock)) < 1e-4

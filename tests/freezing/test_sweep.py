@@ -21,7 +21,9 @@ from tests.support.frozen import (
 pytestmark = pytest.mark.filterwarnings("ignore")  # of other libraries, about such tiny models
 
 WHOLE = os.environ.get("LTMATMUL_SWEEP") == "1"
-LANGUAGE = "bloom deepseek_v3 falcon gemma3 gpt2 gpt_neox granitemoe jamba llama4_text"
+LANGUAGE = (
+    "bloom deepseek_v3 falcon gemma3 gpt2 gpt_neox granitemoe inkling2_text jamba llama4_text"
+)
 LANGUAGE += " mamba mamba2 mixtral phi3 rwkv"
 VISION = ("eva02", "beit", "swinv2", "vit_tiny")
 

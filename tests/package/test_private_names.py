@@ -24,6 +24,7 @@ EXEMPT = {
     *("_keys_to_ignore_on_load_unexpected", "_get_dtype_plan", "_weight_conversions"),
     "_hf_peft_config_loaded",  # with the three above, transformers'
     *("_apply_gate", "_experts_implementation"),  # of transformers' experts interface
+    "_move_adapter_to_device_of_base_layer",  # of PEFT's adapters on parameters
     *("_bias", "_proj", "_proj_scale", "_scale_inv", "_activation_scale"),  # ends of tensors' names
     *("_replace", "_asdict", "_fields", "_make"),  # NamedTuple's
     *("_init_weights", "_hf_hook", "_old_forward"),  # transformers' and accelerate's

@@ -42,7 +42,8 @@ class Formula(NamedTuple):
             module: Any = experts
             for key in path:
                 module = getattr(module, key, None)
-            if path and (kind is not type(module) or is_intercepted(module)):
+            is_same = type(module) is kind
+            if path and (not is_same or is_intercepted(module)):
                 return False
             for name, expected in attributes:
                 value = module.__dict__.get(name)

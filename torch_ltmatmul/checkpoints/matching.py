@@ -164,9 +164,8 @@ class Matcher:
         def take(keys: tuple[str, ...]) -> StoredTensor | None:
             found = [self.names.renamed.get(own + key) for key in keys]
             found += [self.names.stored.get(stored + key) for key in keys]
-            # transformers stores some weights under a name that does not end in "weight".
-            ends = [key.removeprefix("weight") for key in keys if key.startswith("weight")]
-            found += [self.names.stored.get(weight.name + end) for end in ends]
+            # Version 0.1.0 could save a weight under a name that does not end in "weight".
+            found += [self.names.stored.get(f"{weight.name}.{key}") for key in keys]
             scale = next(filter(None, found), None)
             self.unused.discard(scale.name if scale else "")
             return scale

@@ -124,12 +124,14 @@ class Names:
 
 
 def is_rearranged_when_saved(model: Any, weights: list[str]) -> bool:
-    """Whether transformers would cut, join or permute one of these, without its scale."""
+    """Whether transformers would cut, join, permute or rename one of these, but not its scale."""
     from transformers import conversion_mapping, core_model_loading
 
     rules = getattr(model, "_weight_conversions", None)
     rules = conversion_mapping.get_model_conversion_mapping(model) if rules is None else rules
-    back = [
-        r.reverse_transform() for r in rules if isinstance(r, core_model_loading.WeightConverter)
-    ]
-    return any(rule.rename_source_key(name)[1] is not None for rule in back for name in weights)
+    for rule in (each.reverse_transform() for each in rules):
+        converts = isinstance(rule, core_model_loading.WeightConverter)
+        for saved, pattern in map(rule.rename_source_key, weights):
+            if pattern is not None and (converts or not saved.endswith("weight")):
+                return True
+    return False

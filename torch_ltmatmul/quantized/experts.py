@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, replace_class, subclass
-from .._libraries import is_copying_to_train
+from .._libraries import is_copying_to_train, is_placing_adapter
 from .._pickled_weight import pickled
 from .._stacked import Operand, Stack, binder, gate_of, run, stack_keys
 from .._torch_private import is_under_fsdp, without_subclasses
@@ -63,8 +63,11 @@ class FrozenExperts(nn.Module):
         if name.endswith("_proj") and not torch.compiler.is_compiling():
             # FSDP and Accelerate put parameters in place without registering them.
             weight = vars(self).get("_parameters", {}).get(name)
-            if type(weight) is nn.Parameter and Stack(self, name).is_frozen:
-                guard(weight, self, name)
+            if weight is not None and Stack(self, name).is_frozen:
+                if is_placing_adapter():  # which would be rounded to FP8
+                    return torch.empty(0, dtype=self.compute_dtype, device=weight.device)
+                if type(weight) is nn.Parameter:
+                    guard(weight, self, name)
         return super().__getattr__(name)
 
     def _operand(self, key: str) -> Operand:
