@@ -19,11 +19,11 @@ from ..races import race, started
 from ..report import Report
 from ..timer import Timer
 
-OVER_COMPILE = 1.12
+GOALS = {OURS: 1.12, NO_LOGITS: 1.12, OURS_LAYERWISE: 1.0}  # over the faster compile
 LAYERS, MOST_GB = 48, 33
 PROMPT, NEW_TOKENS, STEPS = 32, 8, 4
 WAYS = LAYERWISE, COMPILED
-VARIANTS = STOCK, *WAYS, OURS, NO_LOGITS, OURS_LAYERWISE
+VARIANTS = STOCK, *WAYS, *GOALS
 
 
 def _training(timer: Timer, report: Report, model: LanguageModel, kernels: bool) -> None:
@@ -31,18 +31,26 @@ def _training(timer: Timer, report: Report, model: LanguageModel, kernels: bool)
     variants = {"": {name: name == COMPILED for name in VARIANTS}}
     with started(timer, tables, {"": model}, variants) as groups:
         workers = groups[""]
-        for variant, worker in workers.items():
-            if worker.alive:
-                tables.add_step(model, variant, partial(worker.call, "examine"))
+
+        def examine(variant: str) -> None:
+            if workers[variant].alive:
+                tables.add_step(model, variant, partial(workers[variant].call, "examine"))
+
+        # A variant holds its weights from then on, so each is closed once it has raced.
+        examine(STOCK)
         workers[STOCK].close()
-        # Each variant keeps its activations' memory while it races, so ours take turns.
-        for variant in (OURS, NO_LOGITS, OURS_LAYERWISE):
+        for way in WAYS:
+            examine(way)
+        table = report.table(f"{model.title}: the two ways to compile, wall time", live=True)
+        race(timer, table, model, workers, WAYS)
+        best, other = sorted(WAYS, key=lambda way: table.cell(label(model, way), "ms") or 1e9)
+        workers[other].close()
+        for variant, goal in GOALS.items():
+            examine(variant)
             case = label(model, variant)
-            table = report.table(f"{case} against compile, wall time", live=True)
-            race(timer, table, model, workers, (*WAYS, variant))
-            goal = 1.0 if variant == OURS_LAYERWISE else OVER_COMPILE
-            ratios = [table.cell(case, f"vs {way}") for way in WAYS]
-            report.at_least(goal, f"{case} vs the faster compile", ratios)
+            table = report.table(f"{case} against {best}, wall time", live=True)
+            race(timer, table, model, workers, (best, variant))
+            report.at_least(goal, f"{case} vs {best}", [table.cell(case, f"vs {best}")])
             if workers[variant].alive:
                 profile = partial(workers[variant].call, "kernels")
                 tables.add_kernels(model, variant, profile, kernels)
