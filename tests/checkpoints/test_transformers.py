@@ -91,7 +91,8 @@ def test_generation_stops_at_the_checkpoints_second_stop_token(tmp_path, load):
 
 
 def _with_vision(name, text):
-    config = getattr(transformers, f"{name}Config")(text_config=text, vision_config=VISION)
+    parts = {"text_config": dict(text), "vision_config": dict(VISION)}  # 5.17 writes into them
+    config = getattr(transformers, f"{name}Config")(**parts)
     return getattr(transformers, f"{name}ForConditionalGeneration")(config)
 
 

@@ -6,6 +6,7 @@ With `LTMATMUL_SWEEP=1` that is every causal language model and timm family, and
 import copy
 import os
 import warnings
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.frozen import (
     relative_error,
     with_real_weights,
 )
+from torch_ltmatmul.quantized.experts import frozen_stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # of other libraries, about such tiny models
 
@@ -93,6 +95,7 @@ def test_a_language_model_comes_back_from_its_folder(name, tmp_path):
     is_ours_alone = any("only torch_ltmatmul" in str(each.message) for each in caught)
     assert is_ours_alone == name.startswith("llama4")
     if not is_ours_alone:
-        assert (
-            relative_error(logits(kind.from_pretrained(tmp_path / "frozen")), logits(model)) < 2e-3
-        )
+        pair = logits(kind.from_pretrained(tmp_path / "frozen")), logits(model)
+        # transformers 5.17 rounds the real weights of experts to bfloat16.
+        is_rounded = frozen_stacks(model) and version("transformers").startswith("5.17.")
+        assert typical_error(*pair) < 0.02 if is_rounded else relative_error(*pair) < 2e-3
