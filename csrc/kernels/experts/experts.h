@@ -28,19 +28,29 @@ struct SortSlots {
 };
 cudaError_t sort_slots(const SortSlots& args, const Queue& queue);
 
-// Row m of `out` is the sum over j of weights[m, j] * input[numbers[m, j]]. A number that names no
-// row adds nothing.
-struct PickRows {
+// Copies each token to the `top` rows that `places` gives it, and clears those without a source.
+struct GatherRows {
+  Extent extent;  // of the input
+  Rows input;
+  const int32_t *sources = nullptr, *places = nullptr;
+  int top = 1;
+  Rows out;
+};
+cudaError_t gather_rows(const GatherRows& args, const Queue& queue);
+
+// Row m of `out` is the sum over j of weights[m, j] * input[places[m, j]]. A place that is no row
+// adds nothing.
+struct CombineRows {
   Extent extent;  // of the output
   Rows input;
   int64_t input_rows = 0;
-  const int32_t* numbers = nullptr;
+  const int32_t* places = nullptr;
   int top = 1;
   const void* weights = nullptr;
   bool wide_weights = false;  // of the type that is summed in, and not of the rows'
   Rows out;
 };
-cudaError_t pick_rows(const PickRows& args, const Queue& queue);
+cudaError_t combine_rows(const CombineRows& args, const Queue& queue);
 
 struct GroupSums {
   Groups groups;

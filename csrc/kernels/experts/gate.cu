@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(kThreads) expert_gate_backward_kernel(GateRows
 
   const W factor = static_cast<const W*>(args.factors)[row];
   W sum = 0;
-  for (int64_t column = lane * kChunk; column < args.extent.columns; column += 32 * kChunk) {
+  for (int64_t column = int64_t{lane} * kChunk; column < args.extent.columns;
+       column += 32 * kChunk) {
     const Columns place = columns_from(column, args.extent.columns);
     Chunk<T, kAligned> grad;
     grad.load(args.grad, row, place);

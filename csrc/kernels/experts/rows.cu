@@ -1,12 +1,14 @@
 // The passes over rows around the grouped products, but for the gate.
 #include "kernels/experts/chunks.cuh"
 #include "kernels/experts/groups.cuh"
+#include "kernels/fp8/bytes.cuh"
 #include "kernels/fp8/fp8.cuh"
 
 namespace ltmatmul::kernels {
 namespace {
 
 constexpr int kWarps = kThreads / 32;
+constexpr int kWidestChunks = 64;    // of a block that moves rows
 constexpr int kCompletedRows = 32;   // by a block
 constexpr int kBlocksToClear = 64;   // a group's result
 constexpr int kDequantizedRows = 8;  // by a thread
@@ -26,9 +28,9 @@ struct Term {
 };
 
 template <typename T, bool kAligned>
-__device__ Term<T, kAligned> picked(const PickRows& args, int64_t at, const Columns& place) {
+__device__ Term<T, kAligned> picked(const CombineRows& args, int64_t at, const Columns& place) {
   Term<T, kAligned> term;
-  const int row = args.numbers[at];
+  const int row = args.places[at];
   if (row < 0 || row >= args.input_rows) return term;
   term.values.load(args.input, row, place);
   if (args.weights == nullptr) {
@@ -40,22 +42,29 @@ __device__ Term<T, kAligned> picked(const PickRows& args, int64_t at, const Colu
   return term;
 }
 
-// With one term a row, several rows are in flight together.
+// Each token is read once. Read for each of its rows, it would have left L2 in between.
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) gather_slots_kernel(PickRows args, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) gather_slots_kernel(GatherRows args, Tiling tiling) {
   const Place place(args.extent, tiling);
   await_previous_kernel();
-  place.for_each_row<kInFlight<kAligned>>(
-      [&](int64_t row) { return picked<T, kAligned>(args, row, place); },
-      [&](int64_t row, const Term<T, kAligned>& term) {
-        Wide<T> sums[kChunk] = {};
-        term.add_to(sums);
-        Chunk<T, kAligned>::store(sums, args.out, row, place);
-      });
+  if (place.first_row >= place.end_row) return;
+  Chunk<T, kAligned> token;
+  token.load(args.input, place.first_row, place);
+  Wide<T> values[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) values[i] = token[i];
+  const Wide<T> zeros[kChunk] = {};
+  // There are as many rows as slots, so the slots' numbers also share out the tail.
+  for (int64_t slot = place.first_row * args.top; slot < (place.first_row + 1) * args.top; ++slot) {
+    const int row = args.places[slot];
+    if (args.sources[slot] < 0) Chunk<T, kAligned>::store(zeros, args.out, slot, place);
+    if (row >= 0 && row < args.extent.rows * args.top)
+      Chunk<T, kAligned>::store(values, args.out, row, place);
+  }
 }
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) combine_slots_kernel(PickRows args, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads) combine_slots_kernel(CombineRows args, Tiling tiling) {
   constexpr int kTerms = kInFlight<kAligned>;
   const Place place(args.extent, tiling);
   await_previous_kernel();
@@ -121,7 +130,8 @@ __global__ void __launch_bounds__(kThreads)
   const int first = span.start + span.tile * kCompletedRows;
   const int end = min(first + kCompletedRows, span.end);
   for (int row = first + static_cast<int>(threadIdx.x / 32); row < end; row += kWarps) {
-    for (int64_t column = threadIdx.x % 32 * kChunk; column < out.ld; column += 32 * kChunk) {
+    for (int64_t column = int64_t{threadIdx.x % 32} * kChunk; column < out.ld;
+         column += 32 * kChunk) {
       const Columns place = columns_from(column, out.ld);
       Wide<T> sums[kChunk] = {};
       if (span.group < groups.count) {
@@ -144,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) clear_empty_groups_kernel(Groups gro
   const Span span = span_of(groups, static_cast<int>(blockIdx.x / kBlocksToClear));
   if (span.start < span.end) return;
   const Wide<T> zeros[kChunk] = {};
-  for (int64_t column = (blockIdx.x % kBlocksToClear * kThreads + threadIdx.x) * kChunk;
+  for (int64_t column = int64_t{blockIdx.x % kBlocksToClear * kThreads + threadIdx.x} * kChunk;
        column < out.ld; column += kBlocksToClear * kThreads * kChunk) {
     Chunk<T, kAligned>::store(zeros, out, span.group, columns_from(column, out.ld));
   }
@@ -163,21 +173,14 @@ __global__ void __launch_bounds__(kThreads)
   if (span.start == span.end || place.width <= 0) return;
 
   const bool one_scale = args.scales.column_shift != 0 || args.scales.column_stride == 0;
-  const auto row_at = [&](int i) { return first_row + i * kWarps + threadIdx.x / 32; };
+  const auto row_at = [&](int i) { return first_row + int64_t{i} * kWarps + threadIdx.x / 32; };
   uint2 words[kDequantizedRows];
   float scales[kDequantizedRows];
 #pragma unroll
   for (int i = 0; i < kDequantizedRows; ++i) {
     const int64_t row = min(row_at(i), rows - 1);
-    const auto* source =
-        static_cast<const uint8_t*>(args.data) + (span.group * rows + row) * columns + place.column;
-    if constexpr (kAligned) {
-      words[i] = *reinterpret_cast<const uint2*>(source);
-    } else {
-      uint64_t bytes = 0;
-      for (int j = 0; j < place.width; ++j) bytes |= uint64_t{source[j]} << 8 * j;
-      words[i] = {static_cast<unsigned>(bytes), static_cast<unsigned>(bytes >> 32U)};
-    }
+    words[i] = load_bytes<kAligned>({const_cast<void*>(args.data), columns},
+                                    span.group * rows + row, place);
     scales[i] = scale_at(args.scales, span.group, row, place.column);
   }
 #pragma unroll(kAligned ? kDequantizedRows : 1)
@@ -210,12 +213,19 @@ unsigned blocks_across(int64_t columns) {
 
 }  // namespace
 
-cudaError_t pick_rows(const PickRows& args, const Queue& queue) {
+cudaError_t gather_rows(const GatherRows& args, const Queue& queue) {
   return with_chunks(args.extent, {args.input, args.out}, [&]<typename T, bool kAligned>() {
-    const bool gathers = args.top == 1;
-    const Tiling tiling(args.extent, 64, gathers ? kInFlight<kAligned> : 1);
-    return launch(gathers ? gather_slots_kernel<T, kAligned> : combine_slots_kernel<T, kAligned>,
-                  tiling.blocks(), tiling.threads, queue, args, tiling);
+    const Tiling tiling(args.extent, kWidestChunks, 1);
+    return launch(gather_slots_kernel<T, kAligned>, tiling.blocks(), tiling.threads, queue, args,
+                  tiling);
+  });
+}
+
+cudaError_t combine_rows(const CombineRows& args, const Queue& queue) {
+  return with_chunks(args.extent, {args.input, args.out}, [&]<typename T, bool kAligned>() {
+    const Tiling tiling(args.extent, kWidestChunks, 1);
+    return launch(combine_slots_kernel<T, kAligned>, tiling.blocks(), tiling.threads, queue, args,
+                  tiling);
   });
 }
 

@@ -11,6 +11,10 @@ namespace {
 constexpr int kMostThreads = 1024;
 constexpr int kBatch = 8;  // loads that a lane has in flight
 
+__device__ int warp_sum(int value) {
+  return static_cast<int>(__reduce_add_sync(~0U, static_cast<unsigned>(value)));
+}
+
 // Calls visit(slot, key) for a warp's slots in order, with all lanes. Past the end, the key is
 // above every group.
 template <typename Index, typename Visitor>
@@ -49,16 +53,15 @@ __global__ void __launch_bounds__(kMostThreads) sort_slots_kernel(SortSlots args
     own_lower += key < group ? 1 : 0;
     own_equal += key == group ? 1 : 0;
   });
-  own_lower = __reduce_add_sync(~0U, own_lower);
-  own_equal = __reduce_add_sync(~0U, own_equal);
+  own_lower = warp_sum(own_lower);
+  own_equal = warp_sum(own_equal);
   if (lane == 0) {
     lower[warp] = own_lower;
     equal[warp] = own_equal;
   }
   __syncthreads();
 
-  int row = __reduce_add_sync(
-      ~0U, (lane < blockDim.x / 32 ? lower[lane] : 0) + (lane < warp ? equal[lane] : 0));
+  int row = warp_sum((lane < blockDim.x / 32 ? lower[lane] : 0) + (lane < warp ? equal[lane] : 0));
   const bool tail = group == args.experts;
   if (threadIdx.x == blockDim.x - 1 && !tail) args.ends[group] = row + own_equal;
   if (own_equal == 0) return;

@@ -77,6 +77,15 @@ class Share {
   uint4 weights_[kLoads][2], inputs_[kLoads][kElements / 8];
 };
 
+// Null where there is none.
+template <typename T>
+__device__ const T* token_at(const StreamedProduct& args, int row, int end) {
+  if (row >= end) return nullptr;
+  const int source = args.sources == nullptr ? row : args.sources[row];
+  if (source < 0 || source >= args.input_rows) return nullptr;
+  return static_cast<const T*>(args.input) + source * args.k;
+}
+
 // The sums of 16 rows of a weight from `row` on, over every `splits`th span from `split` on.
 template <typename T, typename Weight>
 __device__ void multiply_rows(float (&sums)[4], const StreamedProduct& args, const Span& span,
@@ -85,12 +94,7 @@ __device__ void multiply_rows(float (&sums)[4], const StreamedProduct& args, con
   constexpr int kSpans = kFp8 ? 2 : 1;  // in flight, which makes 4 KiB a warp
   const int k = static_cast<int>(args.k);
   const int line = static_cast<int>(threadIdx.x % 32 / 4);
-  const int own = span.start + span.tile * kTokens + line;
-  int source = own < span.end ? own : -1;
-  if (source >= 0 && args.sources != nullptr) source = args.sources[own];
-  const T* token = source < 0 || source >= args.input_rows
-                       ? nullptr
-                       : static_cast<const T*>(args.input) + source * args.k;
+  const T* token = token_at<T>(args, span.start + span.tile * kTokens + line, span.end);
   // Rows past the end repeat the last one, and their sums are dropped.
   const int64_t numbers[] = {min(row + line, args.n - 1), min(row + line + 8, args.n - 1)};
   const Weight* matrix =
@@ -135,7 +139,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   const bool tail = span.group == args.groups.count;
   float sums[4] = {};
   if (!tail) {
-    multiply_rows<T, Weight>(sums, args, span, first_column + warp / splits * kWarpRows,
+    multiply_rows<T, Weight>(sums, args, span, first_column + int64_t{warp / splits} * kWarpRows,
                              warp % splits, splits);
   }
 #pragma unroll
@@ -162,8 +166,8 @@ cudaError_t run(const StreamedProduct& args, const Queue& queue) {
   const bool fp8 = args.scales.data != nullptr;
   // A warp should have a few rounds of loads, over which its start is spread.
   const int64_t row_bytes = args.k * (fp8 ? 1 : 2);
-  const int splits = row_bytes >= 4096 ? 4 : (row_bytes >= 1024 ? 2 : 1);
-  const auto across = static_cast<unsigned>(ceil_div(args.n, kWarps / splits * kWarpRows));
+  const int splits = (row_bytes >= 1024 ? 2 : 1) * (row_bytes >= 4096 ? 2 : 1);
+  const auto across = static_cast<unsigned>(ceil_div(args.n, int64_t{kWarps / splits} * kWarpRows));
   return launch(fp8 ? streamed_product_kernel<T, uint8_t> : streamed_product_kernel<T, T>,
                 most_tiles(args.groups, kTokens) * across, dim3(32 * kWarps), queue, args, splits,
                 across);

@@ -1,25 +1,10 @@
+#include "kernels/fp8/bytes.cuh"
 #include "kernels/fp8/fp8.cuh"
-#include "kernels/pointwise/tiling.cuh"
 
 namespace ltmatmul::kernels {
 namespace {
 
 constexpr int kRows = 8;
-
-template <bool kAligned>
-__device__ uint2 load_bytes(const Rows& rows, int64_t row, const Columns& place) {
-  const uint8_t* source = static_cast<const uint8_t*>(rows.data) + row * rows.ld + place.column;
-  uint2 words;
-  if constexpr (kAligned) {
-    words = *reinterpret_cast<const uint2*>(source);
-  } else {
-    uint8_t bytes[kChunk];
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) bytes[i] = i < place.width ? source[i] : 0;
-    memcpy(&words, bytes, sizeof(words));
-  }
-  return words;
-}
 
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize args, Tiling tiling) {

@@ -29,7 +29,7 @@ Stack transposed(const Stack& layer) {
 Tensor input_gradient(const Tensor& grad, const Stack& layer, const Tensor& offsets,
                       int64_t policy) {
   const Stack back = transposed(layer);
-  return call::product({grad, back.weight, offsets, {}, back.scale, {}, policy});
+  return call::product({grad, back.weight, offsets, {}, back.scale, {}, {}, policy});
 }
 
 // In the weight's own layout, so that autograd need not copy it.

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "lt/error.h"
+#include "ops/core/checks.h"
 #include "ops/experts/experts.h"
 #include "ops/gemm/matrix.h"
 
@@ -40,13 +41,26 @@ SortedTensors sort_slots(const Tensor& given, int64_t experts) {
   return sorted;
 }
 
-Tensor gather_rows(const Tensor& input, const Tensor& sources, const Tensor& /*places*/) {
-  return pick_rows(Context(input.device()), input, sources);
-}
-
-Tensor combine_rows(const Tensor& rows, const Tensor& /*sources*/, const Tensor& places,
-                    const MaybeTensor& weights) {
-  return pick_rows(Context(rows.device()), rows, places, or_undefined(weights));
+Tensor combine_rows(const Tensor& given, const Tensor& /*sources*/, const Tensor& places,
+                    const MaybeTensor& given_weights) {
+  const Context context(given.device());
+  const Matrix rows = matrix_of(given, Order::kRowMajor);
+  const Tensor numbers = places.contiguous();
+  const Tensor& weights = or_undefined(given_weights);
+  const bool wide = weights.defined() && weights.scalar_type() != given.scalar_type();
+  const Tensor factors = dense(wide ? weights.to(summed_in(given)) : weights);
+  Tensor out = context.empty({numbers.size(0), rows.columns}, given.scalar_type());
+  lt::require(kernels::combine_rows({.extent = extent_of(out),
+                                     .input = rows.as_rows(),
+                                     .input_rows = rows.rows,
+                                     .places = numbers.const_data_ptr<int32_t>(),
+                                     .top = static_cast<int>(numbers.size(1)),
+                                     .weights = data_of(factors),
+                                     .wide_weights = wide,
+                                     .out = rows_in(out)},
+                                    context.queue()),
+              "the combination of rows");
+  return out;
 }
 
 Tensor group_sums(const Tensor& given, const Tensor& offsets, const MaybeTensor& factors) {
@@ -118,22 +132,19 @@ kernels::Groups groups_of(const Tensor& offsets, int64_t rows) {
           c10::checked_convert<int>(rows, "rows")};
 }
 
-Tensor pick_rows(const Context& context, const Tensor& input, const Tensor& numbers,
-                 const Tensor& weights) {
-  const Matrix rows = matrix_of(input, Order::kRowMajor);
-  const Tensor listed = numbers.contiguous();
-  const bool wide = weights.defined() && weights.scalar_type() != input.scalar_type();
-  const Tensor factors = dense(wide ? weights.to(summed_in(input)) : weights);
-  Tensor out = context.empty({listed.size(0), rows.columns}, input.scalar_type());
-  lt::require(kernels::pick_rows({.extent = extent_of(out),
-                                  .input = rows.as_rows(),
-                                  .input_rows = rows.rows,
-                                  .numbers = listed.const_data_ptr<int32_t>(),
-                                  .top = listed.dim() == 1 ? 1 : static_cast<int>(listed.size(1)),
-                                  .weights = data_of(factors),
-                                  .wide_weights = wide,
-                                  .out = rows_in(out)},
-                                 context.queue()),
+Tensor cuda_gather_rows(const Tensor& input, const Tensor& sources, const Tensor& places) {
+  TORCH_CHECK(places.size(0) == input.size(0) && places.numel() == sources.numel(),
+              "input [M, K], sources [M * top] and places [M, top] do not match: got ",
+              describe(input), ", ", describe(sources), " and ", describe(places));
+  const Context context(input.device());
+  const Matrix tokens = matrix_of(input, Order::kRowMajor);
+  const Tensor from = sources.contiguous();
+  const Tensor to = places.contiguous();
+  Tensor out = context.empty({from.numel(), tokens.columns}, input.scalar_type());
+  lt::require(kernels::gather_rows(
+                  {tokens.extent(), tokens.as_rows(), from.const_data_ptr<int32_t>(),
+                   to.const_data_ptr<int32_t>(), static_cast<int>(to.size(1)), rows_in(out)},
+                  context.queue()),
               "the gather of rows");
   return out;
 }
@@ -141,7 +152,7 @@ Tensor pick_rows(const Context& context, const Tensor& input, const Tensor& numb
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("lt_grouped_linear", grouped_linear_op<grouped_linear>);
   m.impl("_sort_slots", sort_slots);
-  m.impl("_gather_rows", gather_rows);
+  m.impl("_gather_rows", cuda_gather_rows);
   m.impl("_combine_rows", combine_rows);
   m.impl("_grouped_product", product_op<cuda_product>);
   m.impl("_grouped_outer_products", cuda_outer_products);

@@ -18,10 +18,7 @@ kernels::Dtype dtype_of(const Tensor& tensor);
 // For contiguous offsets.
 kernels::Groups groups_of(const Tensor& offsets, int64_t rows);
 
-// See kernels::PickRows. `numbers` is [M] or [M, top].
-Tensor pick_rows(const Context& context, const Tensor& input, const Tensor& numbers,
-                 const Tensor& weights = {});
-
+Tensor cuda_gather_rows(const Tensor& input, const Tensor& sources, const Tensor& places);
 Tensor cuda_product(const Product& args);
 Tensor cuda_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
                            int64_t policy);

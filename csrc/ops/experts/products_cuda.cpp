@@ -175,8 +175,9 @@ Tensor real_weights(const ProductStep& step, const kernels::Groups& groups) {
 std::optional<Results> multiply_groups(const ProductStep& step, Route route, bool /*timed*/) {
   const Context& context = step.context;
   const Product& args = step.args;
-  const Tensor input =
-      args.sources.defined() ? pick_rows(context, args.input, args.sources) : dense(args.input);
+  const Tensor input = args.sources.defined()
+                           ? cuda_gather_rows(args.input, args.sources, args.places)
+                           : dense(args.input);
   Tensor out;
   if (route != Route::kGroupedMm) out = context.empty({step.groups.rows, step.n}, step.dtype);
   kernels::Groups groups = step.groups;
@@ -257,10 +258,11 @@ constexpr auto kOuterRoutes = std::to_array<RouteRow<OuterStep>>({
 });
 
 // Streaming reads a weight again for each eight rows. The other routes read it once, after a copy
-// if it is FP8, and only ours is quick for small groups.
+// if it is FP8. On an H100 with 128 experts of 2048x768, our GEMM is ahead from between 2 and 8
+// rows in a group on. At 32 rows, streamed FP8 takes 0.64 of the time of a copy and that GEMM.
 bool prefers_streaming(const ProductStep& step) {
-  const int64_t rows_in_a_group = step.is_fp8() || !can_group(step, Route::kGrouped) ? 24 : 2;
-  return step.groups.rows <= rows_in_a_group * step.groups.count;
+  const int64_t without_copy = can_group(step, Route::kGrouped) ? 4 : 16;
+  return step.groups.rows <= (step.is_fp8() ? 48 : without_copy) * step.groups.count;
 }
 
 }  // namespace

@@ -153,8 +153,8 @@ Tensor shaped_like(const Tensor& input, const Tensor& rows) {
 Tensor forward(const Arguments& args, Kept* kept) {
   const auto& [input, index, routing_weights, first, down, gate] = args;
   const Sorted sorted = call::sort_slots(index, first.weight.sym_size(0));
-  Tensor rows =
-      call::product({input, first.weight, sorted.offsets, first.bias, first.scale, sorted.tokens});
+  Tensor rows = call::product(
+      {input, first.weight, sorted.offsets, first.bias, first.scale, sorted.tokens, sorted.places});
   if (kept != nullptr) *kept = {sorted, rows};
   rows = call::gate(rows, gate);
   rows = call::product({rows, down.weight, sorted.offsets, down.bias, down.scale});

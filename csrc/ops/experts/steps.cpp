@@ -41,7 +41,7 @@ class Groups {
     const Tensor ends = offsets.cpu();
     edges_.push_back(0);
     for (int64_t i = 0; i < count_; ++i) {
-      const int64_t end = ends[i].item<int64_t>();  // torch.func's wrappers have no pointer
+      const auto end = ends[i].item<int64_t>();  // torch.func's wrappers have no pointer
       TORCH_CHECK_INDEX(edges_.back() <= end && end <= rows.size(0),
                         "offsets must not fall, and must lie within the ", rows.size(0),
                         " rows, but offsets[", i, "] is ", end, " after ", edges_.back());
@@ -56,8 +56,8 @@ class Groups {
 
   template <typename Function>
   [[nodiscard]] Tensor stacked(Function of_group) const {
-    std::vector<Tensor> results;
-    for (int64_t i = 0; i < count_; ++i) results.push_back(of_group(i));
+    std::vector<Tensor> results(count_);
+    for (int64_t i = 0; i < count_; ++i) results[i] = of_group(i);
     return at::stack(results).contiguous();
   }
 
@@ -83,7 +83,7 @@ class Groups {
 };
 
 Tensor real_weight(const Product& args, int64_t group) {
-  const Tensor data = args.weight.select(0, group);
+  Tensor data = args.weight.select(0, group);
   if (!args.scale.defined()) return data;
   Tensor scale = args.scale.select(0, group);
   for (const int64_t dim : {0, 1}) {
@@ -294,7 +294,7 @@ Tensor combine_rows(const Tensor& rows, const Tensor& sources, const Tensor& pla
 Tensor product(const Product& args) {
   return op_like<product_op<product>>("_grouped_product")
       .call(args.input, args.weight, args.offsets, or_nullopt(args.bias), or_nullopt(args.scale),
-            or_nullopt(args.sources), args.policy);
+            or_nullopt(args.sources), or_nullopt(args.places), args.policy);
 }
 
 Tensor outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
@@ -330,7 +330,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
          "-> Tensor");
   define(m,
          "_grouped_product(Tensor input, Tensor weight, Tensor offsets, Tensor? bias, "
-         "Tensor? scale, Tensor? sources, int? policy) -> Tensor");
+         "Tensor? scale, Tensor? sources, Tensor? places, int? policy) -> Tensor");
   define(m,
          "_grouped_outer_products(Tensor left, Tensor right, Tensor offsets, int policy) "
          "-> Tensor");

@@ -37,16 +37,16 @@ struct Product {
   const Tensor& weight;
   const Tensor& offsets;
   Tensor bias, scale;
-  Tensor sources;                 // if given, the rows are these rows of the input
+  Tensor sources, places;         // if given, the rows are gathered from the input
   std::optional<int64_t> policy;  // the forward's, if this is a backward
 };
 
 template <auto kRun>
 Tensor product_op(const Tensor& input, const Tensor& weight, const Tensor& offsets,
                   const MaybeTensor& bias, const MaybeTensor& scale, const MaybeTensor& sources,
-                  std::optional<int64_t> policy) {
+                  const MaybeTensor& places, std::optional<int64_t> policy) {
   return kRun({input, weight, offsets, or_undefined(bias), or_undefined(scale),
-               or_undefined(sources), policy});
+               or_undefined(sources), or_undefined(places), policy});
 }
 
 template <auto kRun>

@@ -26,10 +26,11 @@ constexpr int kPanelsOfA = kRows / kPanelWidth;
 constexpr int kPanelsOfB = kColumns / kPanelWidth;
 constexpr int kStageBytes = (kPanelsOfA + kPanelsOfB) * kPanelBytes;
 
-// A warp's results pass through shared memory in two halves, to be stored as whole lines.
+// A warp's results pass through a strip of shared memory in two halves, to be stored as whole
+// lines.
 constexpr int kWarpRows = kProductRows / kGroupWarps;
-constexpr int kHalfBytes = kColumns / 2 * 2;  // of one row
-constexpr int kStripBytes = kWarpRows * kHalfBytes;
+constexpr int kHalfColumns = kColumns / 2;
+constexpr int kStripBytes = kWarpRows * kHalfColumns * 2;
 constexpr int kBufferBytes = kStages * kStageBytes + 2 * kGroupWarps * kStripBytes;
 static_assert(kBufferBytes <= kMostBufferBytes);
 
@@ -84,6 +85,102 @@ __device__ int inside(int tile, int side, int size) {
   return min(tile * side, max(size - side, 0));
 }
 
+using Sums = float[kColumns / 2];
+
+// A warp's rows of its last tile, on their way out. Stored at once, they would keep the tensor
+// cores waiting, so they leave in rounds under the next tile's products. The left half waits in the
+// strip, and the right half in registers. A store takes 16 bytes from each lane, which makes two
+// rows.
+template <typename T>
+class Outbox {
+ public:
+  __device__ explicit Outbox(uint32_t strip) : strip_(strip) {}
+
+  // Where the rows go, and how many of the rows and columns from there on exist.
+  struct Target {
+    T* first;
+    int ld, rows, columns;
+  };
+
+  // The last tile must have left.
+  __device__ void put(const Sums& sums, const Target& target) {
+    round_half(sums, 0);
+    fill_strip();
+    round_half(sums, 1);
+    target_ = target;
+    next_ = 0;
+  }
+
+  __device__ void send_round() {
+    if (next_ == 2 * kStoresOfHalf) return;
+    if (next_ == kStoresOfHalf) fill_strip();
+    uint4 pieces[kStoresOfRound];
+#pragma unroll
+    for (int i = 0; i < kStoresOfRound; ++i) {
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pieces[i].x), "=r"(pieces[i].y), "=r"(pieces[i].z), "=r"(pieces[i].w)
+                   : "r"(in_strip(row_of(next_ + i), lane_index() % 16))
+                   : "memory");
+    }
+#pragma unroll
+    for (int i = 0; i < kStoresOfRound; ++i) store(target_, next_ + i, pieces[i]);
+    next_ += kStoresOfRound;
+  }
+
+  __device__ void flush() {
+#pragma unroll 1
+    while (next_ < 2 * kStoresOfHalf) send_round();
+  }
+
+  __device__ static void store_zeros(const Target& target) {
+#pragma unroll 1
+    for (int i = 0; i < 2 * kStoresOfHalf; ++i) store(target, i, uint4{});
+  }
+
+ private:
+  static constexpr int kStoresOfHalf = kWarpRows / 2;
+  static constexpr int kStoresOfRound = 4;
+
+  __device__ static int row_of(int store) { return store % kStoresOfHalf * 2 + lane_index() / 16; }
+
+  __device__ static void store(const Target& target, int number, uint4 piece) {
+    const int row = row_of(number);
+    const int column = number / kStoresOfHalf * kHalfColumns + lane_index() % 16 * 8;
+    if (row < target.rows && column < target.columns)
+      *reinterpret_cast<uint4*>(target.first + int64_t{row} * target.ld + column) = piece;
+  }
+
+  // Pieces are permuted, so that eight rows of one column lie in different banks.
+  [[nodiscard]] __device__ uint32_t in_strip(int row, int piece) const {
+    return strip_ + row * (kStripBytes / kWarpRows) + (piece ^ row % 8) * 16;
+  }
+
+  __device__ void round_half(const Sums& sums, int half) {
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 4; ++i) {
+      const int first = half * kHalfColumns / 2 + 2 * i;
+      held_[i] = pack<T>(sums[first], sums[first + 1]);
+    }
+  }
+
+  __device__ void fill_strip() const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kHalfColumns / 4; i += 4) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       in_strip(lane_index() % 16, i / 2 + lane_index() / 16)),
+                   "r"(held_[i]), "r"(held_[i + 1]), "r"(held_[i + 2]), "r"(held_[i + 3])
+                   : "memory");
+    }
+    __syncwarp();
+  }
+
+  uint32_t strip_;
+  uint32_t held_[kHalfColumns / 4] = {};
+  Target target_{};
+  int next_ = 2 * kStoresOfHalf;
+};
+
 template <typename T, Form kForm>
 class GroupedBlock {
  public:
@@ -112,8 +209,6 @@ class GroupedBlock {
   }
 
  private:
-  using Sums = float[kColumns / 2];
-
   [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x) % gemm_.cluster; }
   [[nodiscard]] __device__ uint32_t stage_at(int index) const {
     return buffers_ + index * kStageBytes;
@@ -236,9 +331,9 @@ class GroupedBlock {
 
   // Product `i` of a stage.
   __device__ void multiply_slice(Sums& sums, uint32_t stage, int half, int i) const {
-    const auto operand = [&](uint32_t panel, bool along_k) {
-      return along_k ? operand_after(operand_at(panel), i * kProductDepth * sizeof(T))
-                     : operand_after(operand_at(panel, kPanelBytes),
+    const auto operand = [&](uint32_t address, bool along_k) {
+      return along_k ? operand_after(operand_at(address), i * kProductDepth * int{sizeof(T)})
+                     : operand_after(operand_at(address, kPanelBytes),
                                      i * kProductDepth * kPanelRowBytes);
     };
     multiply_add_wide<T, kForm == Form::kOuter, kForm != Form::kPlain>(
@@ -246,7 +341,8 @@ class GroupedBlock {
         operand(stage + kPanelsOfA * kPanelBytes, kForm == Form::kPlain));
   }
 
-  __device__ void multiply(Sums& sums, Cursor& stage, int depth, int half) const {
+  __device__ void multiply(Sums& sums, Cursor& stage, int depth, int half,
+                           Outbox<T>& outbox) const {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     pin(sums);
@@ -265,6 +361,7 @@ class GroupedBlock {
       await_products<1>();
       if (previous >= 0) release(previous);
       previous = stage.index;
+      outbox.send_round();
     }
     if (rest > 0) {
       control_.stages.await_filled(stage);
@@ -280,6 +377,7 @@ class GroupedBlock {
       previous = stage.index;
       stage.advance();
     }
+    outbox.flush();
     await_products<0>();
     pin(sums);
     release(previous);
@@ -297,78 +395,40 @@ class GroupedBlock {
     }
   }
 
-  // Stores one half of the warp's rows. piece_at(row, piece) gives 16 bytes of it.
-  template <typename Source>
-  __device__ void store_half(const Tile& tile, int warp, int half, Source piece_at) const {
-    const int piece = lane_index() % 16;
-    const int column = tile.column + half * kColumns / 2 + piece * 8;
-    const int first = tile.row + warp * kWarpRows + lane_index() / 16;
+  [[nodiscard]] __device__ typename Outbox<T>::Target target_of(const Tile& tile, int warp) const {
+    const int row = tile.row + warp * kWarpRows;
     const int64_t rows_before = kForm == Form::kOuter ? int64_t{tile.group} * gemm_.rows : 0;
-    T* target = static_cast<T*>(gemm_.out) + (rows_before + first) * gemm_.columns + column;
-    uint4 values[kWarpRows / 2];
-#pragma unroll
-    for (int i = 0; i < kWarpRows / 2; ++i) values[i] = piece_at(2 * i + lane_index() / 16, piece);
-#pragma unroll
-    for (int i = 0; i < kWarpRows / 2; ++i) {
-      if (first + 2 * i < tile.end_row && column < gemm_.columns)
-        *reinterpret_cast<uint4*>(target + int64_t{2 * i} * gemm_.columns) = values[i];
-    }
-  }
-
-  __device__ void store(const Sums& sums, const Tile& tile, int warp) const {
-    const uint32_t strip = stage_at(kStages) + warp * kStripBytes;
-    const auto place = [&](int row, int piece) {
-      return strip + row * kHalfBytes + (piece ^ row % 8) * 16;
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2 / 16; ++i) {
-        const float* own = &sums[half * kColumns / 4 + 8 * i];
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         place(lane_index() % 16, 2 * i + lane_index() / 16)),
-                     "r"(pack<T>(own[0], own[1])), "r"(pack<T>(own[2], own[3])),
-                     "r"(pack<T>(own[4], own[5])), "r"(pack<T>(own[6], own[7]))
-                     : "memory");
-      }
-      __syncwarp();
-      store_half(tile, warp, half, [&](int row, int piece) {
-        uint4 values;
-        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
-                     : "r"(place(row, piece))
-                     : "memory");
-        return values;
-      });
-      __syncwarp();
-    }
+    return {static_cast<T*>(gemm_.out) + (rows_before + row) * gemm_.columns + tile.column,
+            gemm_.columns, tile.end_row - row, gemm_.columns - tile.column};
   }
 
   __device__ void compute(int warp) {
     const int half = warp / kGroupWarps;
     Cursor stage{kStages};
+    Outbox<T> outbox(stage_at(kStages) + warp * kStripBytes);
     while (true) {
       control_.stages.await_filled(stage);
       const Tile tile = control_.tiles[stage.index];
       // The shuffles tell the compiler that a warp agrees.
       const int depth = __shfl_sync(~0U, tile.depth, 0);
       const int rows = __shfl_sync(~0U, tile.end_row - tile.row, 0);
-      if (depth < 0) return;
+      if (depth < 0) break;
       if (depth == 0 || rows <= half * kProductRows) {
 #pragma unroll 1
         for (int k = 0; k < max(depth, 1); k += kDepth, stage.advance()) {
           control_.stages.await_filled(stage);
           release(stage.index);
+          outbox.send_round();
         }
-#pragma unroll 1
-        for (int i = 0; i < 2; ++i) store_half(tile, warp, i, [](int, int) { return uint4{}; });
+        if (depth == 0) Outbox<T>::store_zeros(target_of(tile, warp));
         continue;
       }
       Sums sums;
-      multiply(sums, stage, depth, half);
+      multiply(sums, stage, depth, half, outbox);
       if (kForm != Form::kOuter && gemm_.bias != nullptr) add_bias(sums, tile);
-      store(sums, tile, warp);
+      outbox.put(sums, target_of(tile, warp));
     }
+    outbox.flush();
   }
 
   const Grouped& gemm_;
