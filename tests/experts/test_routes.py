@@ -159,6 +159,25 @@ def test_frozen_weights_are_dequantized_a_few_experts_at_a_time(route):
     assert_equal(out, out.new_tensor([1, 1, 4, 8, 8, 8, 16, 0])[:, None].expand_as(out))
 
 
+def test_more_elements_than_32_bits_count():
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    index = torch.arange(4, device="cuda").expand(2**17 + 8, 4)
+    row, weights, *stacks = operands(index[:1], 4, 4096, 8, BF16, "cuda")
+
+    def last_row(tokens):
+        input = torch.cat([row.new_zeros(tokens - 1, 4096), row])
+        given = input, weights.expand(tokens, 4), *stacks
+        out, grad, _, *rest = output_and_gradients(
+            partial(our_experts, index[:tokens]), given, input
+        )
+        assert not out[:-1].any()
+        return [out[-1].clone(), grad[-1].clone(), *rest]
+
+    assert_near(last_row(len(index)), last_row(1), 0.02)
+    torch.cuda.empty_cache()
+
+
 @needs_hopper
 @pytest.mark.parametrize(("tokens", "route"), [(1, "streamed"), (8, "streamed"), (512, "grouped")])
 def test_default_routes(tokens, route):

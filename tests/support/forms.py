@@ -71,6 +71,30 @@ def _lora_block(weight, bias, activation="none"):
     return lambda input: lora_block("mlp", input, layers, activation)
 
 
+def _grouped_linear(weight, bias, activation="none"):
+    """Two groups with one weight, of which the first is empty."""
+
+    def layer(input):
+        rows = input.flatten(0, -2)
+        offsets = torch.arange(2, dtype=torch.int32, device=rows.device) * len(rows)
+        out = lt.grouped_linear(rows, weight.expand(2, -1, -1), offsets, bias.expand(2, -1))
+        return ACTIVATIONS[activation](out.unflatten(0, input.shape[:-1]))
+
+    return layer
+
+
+def _experts(weight, bias, activation="none"):
+    """Each token chooses the only expert, and one of another rank."""
+
+    def layer(input):
+        index = torch.arange(2, device=input.device).expand(*input.shape[:-1], 2)
+        given = input, index, input.new_ones(index.shape), weight[None], down, activation
+        return lt.experts(*given, gate_up_bias=bias[None], gate="none")
+
+    down = _identity(weight)[None]
+    return layer
+
+
 def _matmul(weight, bias, activation="none", *, scaling=None, planned=False):
     arguments = {"b": weight.T, "bias": bias}
     if scaling:
@@ -117,6 +141,8 @@ FORMS = [
     Form("packed_gated_mlp", _packed_gated_mlp),
     Form("lora_linear", _lora_linear, trains=("input",)),
     Form("lora_block", _lora_block, trains=("input",)),
+    Form("grouped_linear", _grouped_linear),
+    Form("experts", _experts),
     MATMUL,
     *_in_fp8("linear_fp8", partial(_function, lt.linear_fp8), "scaling", WEIGHT_GROUPS),
     *_in_fp8("mlp", _mlp, "fp8", SCALINGS),
