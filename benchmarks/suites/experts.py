@@ -1,8 +1,10 @@
 """One layer's experts: a training step beside transformers' and Liger-Kernel's, and decoding.
 
-Liger-Kernel searches for its tiles for minutes, unless `LIGER_FUSED_MOE_AUTOTUNE=0` is set.
+Liger-Kernel keeps to its default tiles, because its search for others takes minutes. Set
+`LIGER_FUSED_MOE_AUTOTUNE=1` to allow it.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -40,6 +42,9 @@ MIXTURES = {
 }
 DECODED_TOKENS = (1, 8, 32, 128)
 ROUTINGS = 16  # for decoding, so that the chosen experts have left L2
+
+# Here, because another suite may be the first to import Liger-Kernel.
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
 
 Experts = Callable[..., Tensor]  # of the input, the index, the routing weights and both stacks
 
@@ -158,7 +163,14 @@ def run(timer: Timer, report: Report) -> None:
     else:
         report.skip("Liger-Kernel", "it is not installed")
 
-    training = report.table("Experts, forward + backward")
+    decoding, layer = report.table("Experts, decoding", live=True), next(iter(MIXTURES))
+    _measure_decoding(timer, decoding, layer)
+    one, eight = (str(layer._replace(tokens=tokens)) for tokens in (1, 8))
+    report.at_most(1.3, "8 tokens: over the bytes", [decoding.cell(eight, "bf16 over its bytes")])
+    speed_ups = [decoding.cell(case, "FP8 vs bf16") for case in (one, eight)]
+    report.at_least(1.5, "1 and 8 tokens: FP8 vs bf16", speed_ups)
+
+    training = report.table("Experts, forward + backward", live=True)
     for size, goal in MIXTURES.items():
         _measure_training(timer, training, size, peers)
         measured = [training.cell(str(size), "vs transformers")]
@@ -168,10 +180,3 @@ def run(timer: Timer, report: Report) -> None:
     report.at_most(
         0.75, "experts: share of transformers' memory", training.column("share of memory")
     )
-
-    decoding, layer = report.table("Experts, decoding"), next(iter(MIXTURES))
-    _measure_decoding(timer, decoding, layer)
-    one, eight = (str(layer._replace(tokens=tokens)) for tokens in (1, 8))
-    report.at_most(1.3, "8 tokens: over the bytes", [decoding.cell(eight, "bf16 over its bytes")])
-    speed_ups = [decoding.cell(case, "FP8 vs bf16") for case in (one, eight)]
-    report.at_least(1.5, "1 and 8 tokens: FP8 vs bf16", speed_ups)
