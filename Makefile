@@ -16,6 +16,9 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 build:
 	$(RUN) python setup.py --quiet build_ext --inplace
 
+# For the GPUs that are present, or without one for a single architecture.
+demo: export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(shell nvidia-smi --query-gpu=compute_cap \
+  --format=csv,noheader 2>/dev/null | grep -Ex '[0-9]+\.[0-9]')),8.0)
 demo: build
 	$(RUN) python examples/train_gpt.py $(ARGS)
 

@@ -17,6 +17,8 @@ from .pytorch import PyTorch
 from .toolkit import Toolkit, find_toolkit
 
 DEFAULT_ARCHITECTURES = "8.0 8.9 9.0 10.0 12.0+PTX"
+# The kernels need bfloat16 tensor cores. Older entries, which containers preset, are passed over.
+OLDEST_MAJOR = 8
 
 # The layers under the ops that exist only with CUDA. Elsewhere a file's name says when it is built:
 # one that ends in `cuda` only with CUDA, and one that ends in `cpu_only` only without.
@@ -86,10 +88,17 @@ def architecture_flags() -> list[str]:
                 f"TORCH_CUDA_ARCH_LIST holds {entry!r}. It takes compute capabilities, "
                 'as in "9.0 12.0+PTX".'
             )
+        if int(match[1]) < OLDEST_MAJOR:
+            continue
         number = match[1] + match[2]
         flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
         if match[3]:
             flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    if not flags:
+        raise BuildError(
+            f"TORCH_CUDA_ARCH_LIST is {' '.join(entries)!r}, but torch_ltmatmul needs a compute "
+            f"capability of {OLDEST_MAJOR}.0 or newer."
+        )
     return flags
 
 

@@ -10,6 +10,8 @@ from .pytorch import OLDEST_TORCH, PyTorch, checked
 from .toolkit import system_toolkit, wheel_requirement
 
 ANY_TORCH = "torch>={}.{}".format(*OLDEST_TORCH)
+# NVIDIA's containers have versions such as 2.11.0a0, which come before 2.11.
+ANY_TORCH_OR_PREVIEW = f"{ANY_TORCH}.0.dev0"
 RUNTIME = ["tqdm"]
 
 
@@ -33,5 +35,5 @@ def _pin_could_replace_the_users_torch() -> bool:
 def to_run(torch: PyTorch | None) -> list[str]:
     """Pins PyTorch's minor version where that is safe. Elsewhere the import's check must do."""
     if torch is None or _pin_could_replace_the_users_torch():
-        return [ANY_TORCH, *RUNTIME]
+        return [ANY_TORCH_OR_PREVIEW, *RUNTIME]
     return ["torch=={}.{}.*".format(*major_minor(torch.version)), *RUNTIME]

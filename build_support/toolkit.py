@@ -62,10 +62,16 @@ def _wheels_in(packages: Path, major: int) -> Path:
     return packages / "nvidia" / f"cu{major}"
 
 
+def _homes(prefix: Path) -> tuple[Path, ...]:
+    """Conda keeps headers and libraries under targets/ alone. NVIDIA's installers link to them."""
+    targets = sorted(prefix.glob("targets/*")) if _missing_headers(prefix) else []
+    return (prefix, *targets)
+
+
 def system_toolkit(torch: PyTorch | None) -> Toolkit | None:
     """One that does not fit is passed over, unless the user has named it."""
     if named := os.environ.get("CUDA_HOME"):
-        toolkit = Toolkit(_major(torch), (Path(named),))
+        toolkit = Toolkit(_major(torch), _homes(Path(named)))
         if objection := _objection(toolkit):
             raise BuildError(
                 f"CUDA_HOME is {named}, which {objection}. "
@@ -73,7 +79,7 @@ def system_toolkit(torch: PyTorch | None) -> Toolkit | None:
             )
         return toolkit
     for nvcc in filter(None, map(shutil.which, ("nvcc", USUAL_NVCC))):
-        toolkit = Toolkit(_major(torch), (Path(nvcc).resolve().parents[1],))
+        toolkit = Toolkit(_major(torch), _homes(Path(nvcc).resolve().parents[1]))
         if _objection(toolkit) is None:
             return toolkit
     return None

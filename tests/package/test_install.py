@@ -10,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from build_support import BuildError, compilation, pytorch, requirements, toolkit
 
@@ -105,6 +106,23 @@ def test_condas_headers_are_found(bare):
         torch.include_folders()
 
 
+def test_condas_toolkit_is_found(bare):
+    target = fake_headers(fake_nvcc(bare, "13.0") / "targets/x86_64-linux")
+    torch = fake_torch(bare / "packages")
+    variables = compilation.ninja_variables(torch, toolkit.find_toolkit(torch))
+    assert f"-isystem{target}/include" in variables["cxx_flags"]
+    assert f"-L{target}/lib" in variables["link_flags"]
+
+
+@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36.nv26.2", "2.11.0.dev20260101+cu130"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_pre_release_of_torch_is_kept(bare, monkeypatch, version, installer):
+    if installer == "uv":
+        monkeypatch.setenv("UV", "/bin/uv")
+    torch = pytorch.checked(fake_torch(bare, version))
+    assert Requirement(requirements.to_run(torch)[0]).specifier.contains(version, prereleases=True)
+
+
 def test_only_what_is_missing_is_fetched(bare):
     torch = fake_torch(bare / "packages")
     assert requirements.to_build(None) == ["torch>=2.11", f"{COMPILER}]"]
@@ -184,12 +202,13 @@ def test_cpu_only_build_defines_every_op_that_the_package_calls(bare):
 
 
 def test_architectures(bare, monkeypatch):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0a;12.0+PTX")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 9.0a;12.0+PTX")
     codes = [flag.split("code=")[-1] for flag in compilation.architecture_flags()]
     assert codes == ["sm_90a", "sm_120", "compute_120"]
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Hopper")
-    with pytest.raises(BuildError, match="holds 'Hopper'"):
-        compilation.architecture_flags()
+    for listed, message in ("Hopper", "holds 'Hopper'"), ("7.5", r"is '7\.5', but .* 8\.0 or"):
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+        with pytest.raises(BuildError, match=message):
+            compilation.architecture_flags()
 
 
 @pytest.mark.parametrize(
@@ -210,7 +229,7 @@ def test_torch_is_pinned_unless_that_could_replace_the_users(bare, monkeypatch, 
         monkeypatch.setenv("UV", "/bin/uv")
     if case == "python -m build":
         monkeypatch.setattr(sys, "prefix", "/tmp/build-env-a1b2c3d4")
-    expected = "torch==2.12.*" if case == "plain" else "torch>=2.11"
+    expected = "torch==2.12.*" if case == "plain" else "torch>=2.11.0.dev0"
     assert requirements.to_run(fake_torch(bare)) == [expected, "tqdm"]
 
 
@@ -229,5 +248,5 @@ def test_sdist_holds_the_sources_and_fits_any_torch(tmp_path):
     absent = {str(path.relative_to(source)) for path in files} - set(members)
     assert absent <= {"torch_ltmatmul/_built_for.txt"}
     assert "torch_ltmatmul/_built_for.txt" not in members
-    assert "Requires-Dist: torch>=2.11\n" in metadata
+    assert "Requires-Dist: torch>=2.11.0.dev0\n" in metadata
     assert "Dynamic: requires-dist\n" in metadata
