@@ -2,9 +2,10 @@
 // stay on for every version: they cost a few candidates, and cuBLASLt's version is not CUDA's.
 #include "lt/hazards.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <initializer_list>
 #include <limits>
 
@@ -49,6 +50,16 @@ bool misreads_inputs(const Problem& problem) {
   return narrows_fp32 && problem.a.type != CUDA_R_32F && problem.a.type != CUDA_C_32F;
 }
 
+// The daemon may limit a client's share without telling it, as Kubernetes' device plugin does. So
+// any sign is enough: a variable of MPS's, or the pipe that clients look for without one.
+bool may_be_mps_client() {
+  static const bool has_default_pipe = access("/tmp/nvidia-mps/control", F_OK) == 0;
+  for (char** variable = environ; variable != nullptr && *variable != nullptr; ++variable) {
+    if (std::string_view(*variable).starts_with("CUDA_MPS_")) return true;
+  }
+  return has_default_pipe;
+}
+
 // NVIDIA 6862950, not yet fixed. An automatic cluster may be a large one.
 bool skips_tiles_under_mps(const Config& config) {
   if (config.id != kHopperFamily || config.cluster == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
@@ -56,10 +67,7 @@ bool skips_tiles_under_mps(const Config& config) {
       config.cluster == CUBLASLT_CLUSTER_SHAPE_2x1x1) {
     return false;
   }
-  // NOLINTNEXTLINE(concurrency-mt-unsafe)
-  const char* share = std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
-  const double percent = share == nullptr ? 0 : std::strtod(share, nullptr);
-  return percent > 0 && percent < 100;
+  return may_be_mps_client();
 }
 
 // On the B300: CUB-9577, fixed in CUDA 13.2, and CUB-10573, fixed in cuBLASLt 13.6.2.

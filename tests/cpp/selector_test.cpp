@@ -104,23 +104,24 @@ TEST_F(SelectorTest, AStoredSplitNeedsACountAndOneWayToReduce) {
 }
 
 // NOLINTBEGIN(concurrency-mt-unsafe)
-TEST_F(SelectorTest, APartialMpsClientGetsClustersOfTwo) {
-  constexpr const char* kShare = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+TEST_F(SelectorTest, AnySignOfMpsGivesClustersOfTwo) {
   const Config four = unsplit_twin(0);
   Config two = four;
   two.cluster = CUBLASLT_CLUSTER_SHAPE_2x1x1;
   library.has_clusters = true;
   library.always_suggest({four});
 
-  setenv(kShare, "100", 1);
   EXPECT_EQ(choose(linear(16)), four);
-  setenv(kShare, "40", 1);
-  selector.clear();
-  EXPECT_EQ(choose(linear(16)), two);
-  library.can_rebuild = false;
-  selector.clear();
-  EXPECT_EQ(choose(linear(16)), std::nullopt);
-  unsetenv(kShare);
+  for (const char* name : {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PIPE_DIRECTORY"}) {
+    setenv(name, "100", 1);
+    library.can_rebuild = true;
+    selector.clear();
+    EXPECT_EQ(choose(linear(16)), two) << name;
+    library.can_rebuild = false;
+    selector.clear();
+    EXPECT_EQ(choose(linear(16)), std::nullopt) << name;
+    unsetenv(name);
+  }
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
