@@ -149,6 +149,14 @@ def test_nothing_is_timed_inside_batch_invariant():
     assert tuned_count() == before
 
 
+def test_nothing_is_timed_in_deterministic_mode(device):
+    before = tuned_count()
+    torch.use_deterministic_algorithms(True)
+    with pytest.warns(UserWarning, match="deterministic mode"), lt.autotune(progress=False):
+        lt.linear(*linear_operands(256, 128, 192, torch.bfloat16, device), "gelu_tanh")
+    assert tuned_count() == before
+
+
 @gpu
 def test_a_loaded_route_is_taken_unless_another_is_forced(tmp_path):
     operands = bfloat16_linear()

@@ -1,8 +1,11 @@
 """Measured choices of algorithms and routes."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+
+import torch
 
 from .._library import ops
 from .._switches import switched_on
@@ -46,7 +49,7 @@ def autotune(progress: bool = True) -> Iterator[None]:
 
     The block is process-wide, and its choices outlive it. The default stays unless another choice
     agrees with it numerically and beats it by more than the noise. Nothing is timed during graph
-    capture or inside `batch_invariant`.
+    capture, inside `batch_invariant`, or in PyTorch's deterministic mode, where it warns.
 
     Args:
         progress: shows a bar on standard error.
@@ -56,5 +59,11 @@ def autotune(progress: bool = True) -> Iterator[None]:
         >>> with lt.autotune(progress=False):
         ...     model(torch.randn(4, 16)).sum().backward()
     """
+    if torch.are_deterministic_algorithms_enabled():
+        warnings.warn(
+            "autotune times nothing in deterministic mode, since two runs could choose "
+            "differently. Tune outside that mode, and use save_plans and load_plans.",
+            stacklevel=3,
+        )
     with _progress_bar() if progress else nullcontext(), switched_on("autotune"):
         yield

@@ -1,5 +1,6 @@
 #include "ops/gemm/contest.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/util/ScopeExit.h>
@@ -113,7 +114,9 @@ std::optional<lt::Verdict> judge(const Context& context, const Contest& contest)
 }
 
 bool is_tuning(const Context& context) {
-  return is_on(Switch::kAutotune) && !context.policy().batch_invariant &&
+  if (!is_on(Switch::kAutotune) || context.policy().batch_invariant) return false;
+  // Two runs may time differently, and so choose other bits.
+  return !at::globalContext().deterministicAlgorithms() &&
          !lt::cublaslt().is_capturing(context.queue().stream);
 }
 
