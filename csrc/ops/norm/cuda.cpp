@@ -26,7 +26,7 @@ bool has_too_many_rows(const Tensor& tensor) {
 
 Tensor empty_in_order(const Context& context, at::IntArrayRef sizes, at::IntArrayRef order,
                       ScalarType dtype) {
-  at::DimVector strides(sizes.size());
+  at::DimVector strides(sizes);
   int64_t stride = 1;
   for (size_t i = order.size(); i-- > 0;) {
     strides[order[i]] = stride;

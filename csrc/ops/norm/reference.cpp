@@ -131,7 +131,7 @@ at::DimVector memory_order(const Tensor& tensor) {
 
 Tensor laid_out(const Tensor& tensor, at::IntArrayRef order) {
   if (std::ranges::is_sorted(order)) return tensor.contiguous();
-  at::DimVector inverse(order.size());
+  at::DimVector inverse(order);
   for (size_t i = 0; i < order.size(); ++i) inverse[order[i]] = static_cast<int64_t>(i);
   return tensor.permute(order).contiguous().permute(inverse);
 }
