@@ -63,6 +63,27 @@ def test_the_first_backward_of_a_process_and_its_exit_with_plans_alive():
 
 
 @pytest.mark.gpu
+def test_a_threads_green_context_stays_current():
+    program = """
+        import ctypes, torch, torch_ltmatmul as lt
+        def current():
+            context = ctypes.c_void_p()
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+            return context.value
+        x = torch.ones(64, 64, dtype=torch.bfloat16).cuda()
+        primary, green = current(), torch.cuda.green_contexts.GreenContext.create(16, 0)
+        green.set_context()
+        before = current()
+        inside = lt.linear(x, x)
+        print(primary != before == current())
+        green.pop_context()
+        print({*inside.cpu().flatten().tolist(), *lt.linear(x, x).cpu().flatten().tolist()})
+    """
+    process = run_python("-c", textwrap.dedent(program))
+    assert (process.returncode, process.stdout) == (0, "True\n{64.0}\n"), process.stderr
+
+
+@pytest.mark.gpu
 def test_streams_do_not_share_a_workspace():
     jobs = [linear_operands(*SPLIT_K, torch.bfloat16, "cuda") for _ in range(4)]
     serial = [lt.linear(*job) for job in jobs]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
+from tests.support.oracle import run_python
 from torch_ltmatmul import _library
 from torch_ltmatmul._remedy import remedy
 
@@ -159,3 +160,15 @@ def test_remedy_in_a_checkout_is_make(tmp_path):
 def test_a_module_is_pickled_under_its_public_path(kind):
     """`weights_only` loading compares this name with the one in the file."""
     assert f"torch_ltmatmul.nn\n{kind.__name__}\n".encode() in pickle.dumps(kind, protocol=2)
+
+
+@pytest.mark.gpu
+def test_a_build_without_kernels_for_the_gpu_names_the_entry_to_add(monkeypatch):
+    monkeypatch.setenv("CUDA_FORCE_PTX_JIT", "1")  # the driver then ignores all machine code
+    program = "import torch, torch_ltmatmul as lt; lt.rms_norm(torch.empty(4, 8, device='cuda'))"
+    process = run_python("-c", program, timeout=120)
+    if process.returncode == 0:
+        pytest.skip("the build holds PTX for this GPU")
+    assert (
+        "TORCH_CUDA_ARCH_LIST={}.{}.".format(*torch.cuda.get_device_capability()) in process.stderr
+    )

@@ -211,7 +211,17 @@ def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
     with_gemms = (around_gemms, heads) if gemms else ()
-    for cases in (pointwise, casts, decoding, widening, gates, norms, losses, adapters, *with_gemms):
+    for cases in (
+        pointwise,
+        casts,
+        decoding,
+        widening,
+        gates,
+        norms,
+        losses,
+        adapters,
+        *with_gemms,
+    ):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

@@ -3,17 +3,43 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <atomic>
+
+#include "kernels/built.h"
 
 namespace ltmatmul::ops {
 namespace {
 
 // A device guard does nothing for the device that is already selected, so a new thread may still
-// have no CUDA context, which cuBLASLt needs.
+// have no CUDA context, which cuBLASLt needs. One that it has, such as a green context, must stay.
 void bind_context_once(c10::DeviceIndex device) {
   thread_local bool bound = false;
   if (bound) return;
-  C10_CUDA_CHECK(cudaSetDevice(device));
+  void* get_current = nullptr;  // the library is not linked to the driver
+  C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &get_current, 12000,
+                                                  cudaEnableDefault, nullptr));
+  CUcontext current = nullptr;
+  reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(get_current)(&current);
+  if (current == nullptr) C10_CUDA_CHECK(cudaSetDevice(device));
   bound = true;
+}
+
+void require_kernels_once(c10::DeviceIndex device, const cudaDeviceProp& gpu) {
+  static std::array<std::atomic<bool>, C10_COMPILE_TIME_MAX_GPUS> found{};
+  if (found.at(device).load(std::memory_order_relaxed)) return;
+  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return;
+  if (!kernels::is_built_for_current_device()) {
+    TORCH_CHECK(gpu.major >= 8,
+                "torch_ltmatmul needs a GPU of compute capability 8.0 or newer, but ", gpu.name,
+                " has ", gpu.major, ".", gpu.minor, ". Use the stock layers on it.");
+    TORCH_CHECK(false, "this build of torch_ltmatmul has no kernels for ", gpu.name,
+                ". Build it again with TORCH_CUDA_ARCH_LIST=", gpu.major, ".", gpu.minor, ".");
+  }
+  found.at(device).store(true, std::memory_order_relaxed);
 }
 
 }  // namespace
@@ -22,6 +48,7 @@ Context::Context(at::Device device, Policy policy)
     : guard_(device), device_(guard_.current_device()), policy_(policy) {
   bind_context_once(device_.index());
   const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device_.index());
+  require_kernels_once(device_.index(), *properties);
   queue_ = {c10::cuda::getCurrentCUDAStream(device_.index()).stream(),
             properties->multiProcessorCount, 10 * properties->major + properties->minor};
   measured_ = queue_.compute_capability == 90 && !is_on(Switch::kUnmeasuredGpu);
