@@ -28,6 +28,7 @@ class CompiledContender(Contender):
         # Most of this is imports, so it goes without the lock: the fills end long before any
         # process has traced its model and begins to time kernels.
         super().__init__(model, variant, device)
+        self.rest()  # freezing leaves the 16-bit weights in the allocator's cache
         options = lt.compile_options() if variant == REWRITTEN else None
         if whole:  # or else it is eager, or compiled in parts, and only needs the process
             self.forward = torch.compile(self.module, dynamic=False, options=options)
@@ -35,8 +36,9 @@ class CompiledContender(Contender):
             try:
                 self.step()
             finally:
-                self.module.cpu()  # all the variants' weights would leave no room for a step
                 self.rest()
+        self.module.cpu()  # all the variants' weights would leave no room for a step
+        self.rest()
         self._device: torch.device | None = device
         self._seconds = time.perf_counter() - start
         print(f"Compiled {label(model, variant)} in {self._seconds:.0f} s", file=sys.stderr)

@@ -128,7 +128,7 @@ class Contender:
         finally:
             self._drop_gradients()
 
-    def _loss_and_gradient_norm(self) -> tuple[float, float]:
+    def loss_and_gradient_norm(self) -> tuple[float, float]:
         torch.manual_seed(0)  # for dropout
         try:
             loss = self._backward().item()
@@ -140,7 +140,7 @@ class Contender:
 
     def examine(self) -> Cells:
         """What shows that the variants compute the same, who computes it, and in what memory."""
-        loss, norm = self._loss_and_gradient_norm()
+        loss, norm = self.loss_and_gradient_norm()
         gemms = lt.explain(self.step)
         held = sum(t.nbytes for t in {*self._parameters, *self.module.buffers(), *self.batch})
         return {
