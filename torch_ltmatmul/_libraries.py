@@ -34,6 +34,11 @@ def is_transformers_model(module: object) -> bool:
     return isinstance(module, _transformers_base() or ())
 
 
+def trains_its_layers(kind: type) -> bool:
+    """Whether its code is known to overwrite no input of a linear layer, as full training needs."""
+    return kind.__module__.startswith(("transformers.", "timm."))
+
+
 def live_transformers_models() -> list[nn.Module]:
     """All of them in this process. A module has no other way to find the model around it."""
     if _transformers_base() is None:

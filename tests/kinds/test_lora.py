@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 import torch_ltmatmul as lt
 from tests.support.adapters import compared, config, layer_of, lora_calls, pair, peft, with_lora
 from tests.support.frozen import each_scaling, relative_error, with_real_weights
-from tests.support.kinds import counted
+from tests.support.kinds import assert_same_step, counted, step
 from tests.support.oracle import assert_accurate
 from tests.support.stock_models import (
     HIDDEN,
@@ -28,6 +28,7 @@ from tests.support.stock_models import (
     gpt2,
     input_for,
     llama,
+    module_of,
     output_of,
     records,
     results,
@@ -214,6 +215,87 @@ def test_pefts_wrapper_around_the_model_does_not_make_its_norms_copy():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         norm.bfloat16()(input)
     assert input.data_ptr() in [each.data_ptr() for each in kept]
+
+
+def overwriting(self, x):
+    x = 2 * x
+    for part in self.children():
+        x += part(x)
+    return x
+
+
+def one_of_each(forward):
+    parts = {"layer": nn.Linear(WIDTH, WIDTH), "block": sequential(), "own": lt.MLP(WIDTH, HIDDEN)}
+    return module_of(forward, **parts).bfloat16()
+
+
+def test_a_model_may_overwrite_the_input_of_an_adapter(device):
+    model, stock = pair(partial(one_of_each, overwriting), device=device)
+    input = input_for(stock)
+    with counted() as calls:
+        assert max(map(relative_error, results(model, input), results(stock, input))) < 0.03
+    assert lora_calls(calls) == (1, 2)
+    assert [*map(set, map(vars, lt.revert(model).modules()))] == [
+        *map(set, map(vars, stock.modules()))
+    ]
+
+
+def test_an_input_may_come_from_inference_mode(device):
+    make = partial(one_of_each, lambda self, x: sum(part(x) for part in self.children()))
+    model, stock = pair(make, device=device)
+    with torch.inference_mode():
+        input = input_for(stock)
+    assert max(map(relative_error, results(model, input), results(stock, input))) < 0.03
+
+
+def test_an_adapter_in_transformers_keeps_no_copy_of_its_input():
+    layer = layer_of(pair(gpt2)[0], "c_attn")  # whose attention has an assignment in place
+    input, kept = torch.randn(3, WIDTH), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        layer(input)
+    assert input.data_ptr() in [each.data_ptr() for each in kept]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["lm_head", "embed_tokens", "up_proj"]},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [*range(100)]},
+    ],
+    ids=["adapter", "saved", "tokens"],
+)
+def test_without_logits_a_head_that_peft_has_wrapped_still_trains(options):
+    stock = with_lora(llama(vocab_size=256, tie_word_embeddings=True), **options).train()
+    actual = step(lt.convert(copy.deepcopy(stock), logits=False))
+    assert_same_step(actual, step(stock))
+    assert actual[0].logits is None
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_hot_swapped_adapter(llamas, tmp_path, prepared):
+    from peft.utils import hotswap
+
+    model, stock = copy.deepcopy(llamas)
+    tokens, other = input_for(stock), copy.deepcopy(stock)
+    before = output_of(model, tokens)
+    nn.init.normal_(layer_of(other, "up_proj.lora_B.default").weight)
+    other.save_pretrained(tmp_path)
+    for each in (model, stock):
+        if prepared:
+            hotswap.prepare_model_for_compiled_hotswap(each, target_rank=8)
+        hotswap.hotswap_adapter(each, tmp_path, "default", torch_device="cpu")
+    assert compared(model, stock) == (NONE if prepared else ALL)
+    assert relative_error(output_of(model, tokens), before) > 0.05
+
+
+def test_a_subclass_of_pefts_layer_is_left_alone():
+    stock = with_lora(llama())
+    layer_of(stock, "up_proj").__class__ = type("Own", (peft.tuners.lora.Linear,), {})
+    model = lt.convert(copy.deepcopy(stock))
+    assert compared(model, stock) == (6, 0)
+    assert "is a subclass" in records(model)[f"{MLP}.up_proj"].reason
 
 
 def test_a_global_hook_sees_every_module(llamas):

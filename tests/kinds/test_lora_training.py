@@ -1,6 +1,7 @@
 """Converted LoRA models in the trainers, in `generate`, and under compilers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -102,6 +103,21 @@ def test_dynamo_traces_one_graph():
     compiled, graphs = traced(model, rewrite=False)
     assert_same_function(compiled, stock)
     assert [*map(lora_ops, graphs)] == [3]
+
+
+def test_layers_that_are_compiled_one_by_one_share_their_graphs():
+    model, stock = pair(partial(llama, num_hidden_layers=3, use_cache=False))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in model.get_base_model().model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_same_function(model, stock)
+    assert [*map(lora_ops, graphs)] == [5, 5]  # the first layer's input needs no gradient
 
 
 def chain():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, moves_input
 from .._torch_private import has_hooks, is_intercepted, is_under_fsdp, without_subclasses
@@ -19,6 +20,7 @@ from ..quantized import QuantizedLinear
 from .layers import conv1d_forward, operands
 
 REPLACES = "_lt_replaces"  # an attribute of the forward that `convert` gives PEFT's layer
+COPIES = "_lt_copies"  # in the __dict__ of a layer or block whose input the model may overwrite
 
 # The fields of a `LoraLayer`. A plain tuple is quicker to make.
 Operands = tuple[Any, ...]
@@ -110,8 +112,10 @@ def active_adapter(layer: Any, device: torch.device) -> Operands | str:
         return "has a variant of LoRA, such as DoRA"
     down, up = downs[name], children["lora_B"]._modules[name]
     dropout, alpha = children["lora_dropout"]._modules[name], layer.scaling[name]
-    if type(down) is not nn.Linear or type(up) is not nn.Linear or isinstance(alpha, Tensor):
+    if type(down) is not nn.Linear or type(up) is not nn.Linear:
         return "has an adapter with a replaced part"
+    if isinstance(alpha, Tensor):
+        return "has an adapter whose scale is a tensor"
     if type(dropout) is nn.Identity:
         rate = 0.0
     elif type(dropout) is nn.Dropout and not dropout.inplace:
@@ -155,6 +159,14 @@ def bypassing(layer: nn.Module, device: torch.device) -> Operands | str:
 def can_take(input: Any) -> bool:
     """The layers know what to do with other inputs, or what to say of them."""
     return type(input) is Tensor and input.dtype is not WEIGHT_DTYPE and not input.is_nested
+
+
+def safe_to_keep(input: Tensor, module: nn.Module | None) -> Tensor:
+    """Our ops keep their input for backward, where PEFT mostly keeps a copy of it."""
+    if not torch.is_grad_enabled():
+        return input
+    is_exposed = module is not None and COPIES in module.__dict__
+    return input.clone() if is_exposed or (not is_compiling() and input.is_inference()) else input
 
 
 def needs_lora_block(layers: Sequence[Operands]) -> bool:

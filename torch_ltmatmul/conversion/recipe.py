@@ -22,7 +22,15 @@ from .._matching.blocks import OpName
 from .._torch_private import has_global_hooks, has_hooks, is_intercepted
 from ..activations import Activation
 from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp, packed_gated_mlp
-from .adapters import SCALING, bypassing, can_take, device_of, needs_lora_block, run_block
+from .adapters import (
+    SCALING,
+    bypassing,
+    can_take,
+    device_of,
+    needs_lora_block,
+    run_block,
+    safe_to_keep,
+)
 from .layers import operands
 
 RECIPE = "_lt_recipe"  # in a block's __dict__
@@ -99,6 +107,7 @@ class FusedOp(NamedTuple):
         if isinstance(modules[layers[0]], tuple):
             found = [modules[path] for path in layers]
             if needs_lora_block(found):
+                value = safe_to_keep(value, modules.get(""))
                 return run_block(op, value, found, activation, residual, self.gate_first)
             read, fp8 = _weight_and_bias, found[0][SCALING]
         weight, bias = read(modules[layers[0]])

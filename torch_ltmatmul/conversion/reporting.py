@@ -27,6 +27,7 @@ from .selection import obstacles
 from .summary import Work, folded, other_work, totals
 
 _UNSEEN = "convert has not run on it"
+_CONVERT_NOW = "Call convert now, with any earlier options, to take them over"
 _ATTENTION = re.compile("Attention|Attn")  # it is not ours to fuse, and its layers have rows
 _LORA = "lora_linear"
 _LORA_PART = re.compile(r"\.(?:base_layer|lora_[AB]\.)")  # the row of its layer speaks for it
@@ -198,7 +199,7 @@ def _totals(model: nn.Module, records: Report) -> str:
             waiting += 1
     kinds += Counter(lora=adapters)
     kinds.update(running(model).values())
-    advice = f"\nLoRA: {waiting} of its layers run PEFT's code. Call convert now to take them over"
+    advice = f"\nLoRA: {waiting} of its layers run PEFT's code. {_CONVERT_NOW}"
     return totals(work, kinds) + (advice if waiting else "")
 
 

@@ -4,7 +4,7 @@ Each kind gives a module a subclass that replaces one method. `probing` tells wh
 and `patches` whether it is still that code.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from inspect import getattr_static
 from typing import Any, Literal, get_args
@@ -13,16 +13,22 @@ from torch import nn
 
 from ..._choices import check_choice
 from ..._classes import Override, can_subclass, override_of, replace_class, subclass
-from ..._libraries import has_foreign_forward, is_lora_linear, is_peft_model, is_transformers_model
+from ..._libraries import (
+    has_foreign_forward,
+    is_lora_linear,
+    is_peft_model,
+    is_transformers_model,
+    trains_its_layers,
+)
 from ...quantized import QuantizedLinear
-from ..adapters import UNKNOWN
+from ..adapters import COPIES, UNKNOWN, is_taken
 from . import attention, head, lora, loss, norm
 from .patches import WATCH, is_unpatched, writes_in_place
 
 Kind = Literal["norm", "rotary", "loss", "lora", "experts"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
-STATE = norm.NORM, head.HEAD  # what the kinds keep in a module's __dict__
+STATE = norm.NORM, head.HEAD, COPIES  # what the kinds keep in a module's __dict__
 
 _MAKERS = (
     *(norm.make_forward, attention.make_method, head.make_forward, loss.make_property),
@@ -58,14 +64,14 @@ def _take(module: nn.Module, make: Any) -> None:
         replace_class(module, found[0], found[1].stock)
 
 
-def _exposed(model: nn.Module) -> set[nn.Module]:
-    """The modules whose input the code around them may overwrite.
+def _exposed(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The modules whose input the code of `modules` may overwrite.
 
     A whole model of transformers or PEFT adds up losses and lists, so it counts for its children
     only.
     """
     found: set[nn.Module] = set()
-    for module in model.modules():
+    for module in modules:
         if module._modules and writes_in_place(getattr_static(type(module), "forward")):
             is_whole = is_transformers_model(module) or is_peft_model(module)
             found.update(module.children() if is_whole else module.modules())
@@ -102,6 +108,8 @@ def why_not_adaptable(layer: Any, usable: Callable[[nn.Module], bool]) -> str | 
         return UNKNOWN
     if not can_subclass(type(layer)) or has_foreign_forward(layer):
         return "has had its class or its forward replaced"
+    if not is_lora_linear(type(layer)):
+        return "is a subclass, which may compute something else"
     is_served = usable(layer.base_layer) or type(layer.base_layer) is QuantizedLinear
     return None if is_served else "has a base layer that is not converted"
 
@@ -116,12 +124,15 @@ def convert_adapters(model: nn.Module, usable: Callable[[nn.Module], bool]) -> N
     for module in model.modules():
         if lora.is_adapted_block(module):
             _give(module, "forward", lora.make_block_forward)
+    for module in _exposed(each for each in model.modules() if not trains_its_layers(type(each))):
+        if any(map(is_taken, module.modules())):
+            vars(module)[COPIES] = True
 
 
 def convert_kinds(model: nn.Module, skip: frozenset[Kind], logits: bool) -> None:
     norms: dict[Any, Any] = {}
     methods: dict[type, str | None] = {}
-    exposed = _exposed(model)
+    exposed = _exposed(model.modules())
     for module in model.modules():
         if "norm" not in skip and _overrides(module).keys() <= {norm.make_forward}:
             _convert_norm(module, norms, module in exposed)

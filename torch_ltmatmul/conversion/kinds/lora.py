@@ -23,6 +23,7 @@ from ..adapters import (
     is_taken,
     run_block,
     run_layer,
+    safe_to_keep,
 )
 from .patches import instructions, passing_for
 from .probing import agrees, drawing
@@ -109,7 +110,7 @@ def make_forward(stock: type[nn.Module], name: str) -> Method:
         if len(args) == 1 and not kwargs and can_take(args[0]) and not has_global_hooks():
             found = inside(self, args[0].device, replaced)
             if not isinstance(found, str) and found[LORA_A] is not None:
-                return run_layer(args[0], found)
+                return run_layer(safe_to_keep(args[0], self), found)
         return getattr(stock, name)(self, *args, **kwargs)
 
     # A pickle may come from a process with another release of PEFT.
@@ -145,6 +146,6 @@ def make_block_forward(stock: type[nn.Module], name: str) -> Method:
         layers = block_layers(self, input.device) if can_take(input) else None
         if layers is None:
             return getattr(stock, name)(self, input, residual)
-        return run_block(self.op_name, input, layers, self.activation, residual)
+        return run_block(self.op_name, safe_to_keep(input, self), layers, self.activation, residual)
 
     return passing_for(getattr(stock, name), forward)  # type: ignore[no-any-return]
