@@ -100,8 +100,8 @@ def adapted(mesh, frozen):
         block = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
         return nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), block)
 
-    model = nn.Sequential(part(), part()).to(mesh.device_type)
-    return with_lora(lt.quantize_weights(model) if frozen else model).get_base_model()
+    model = with_lora(nn.Sequential(part(), part()).to(mesh.device_type)).get_base_model()
+    return lt.quantize_weights(model) if frozen else model
 
 
 def reference_for(model, frozen):

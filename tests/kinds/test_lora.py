@@ -279,13 +279,14 @@ def test_a_hot_swapped_adapter(llamas, tmp_path, prepared):
 
     model, stock = copy.deepcopy(llamas)
     tokens, other = input_for(stock), copy.deepcopy(stock)
-    before = output_of(model, tokens)
+    before = output_of(model, tokens).detach()
     nn.init.normal_(layer_of(other, "up_proj.lora_B.default").weight)
     other.save_pretrained(tmp_path)
     for each in (model, stock):
         if prepared:
             hotswap.prepare_model_for_compiled_hotswap(each, target_rank=8)
         hotswap.hotswap_adapter(each, tmp_path, "default", torch_device="cpu")
+        layer_of(each, "up_proj.lora_A").requires_grad_()  # PEFT 0.18 has frozen them all
     assert compared(model, stock) == (NONE if prepared else ALL)
     assert relative_error(output_of(model, tokens), before) > 0.05
 

@@ -80,6 +80,7 @@ def test_trls_trainer_which_adds_the_adapters_itself(tmp_path):
 
 
 def test_an_adapter_that_transformers_has_loaded_generates(device):
+    pytest.importorskip("peft", transformers.integrations.peft.MIN_PEFT_VERSION)
     stock = llama().to(device)
     stock.add_adapter(config())
     model, prompt = lt.convert(copy.deepcopy(stock)), TOKENS[:2].to(device)
@@ -145,8 +146,8 @@ def test_a_compiled_model_follows_the_present_state():
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_compiled_with_backward_and_dropout(device, frozen):
-    base = chain().to(device)
-    model = lt.convert(with_lora(lt.quantize_weights(base) if frozen else base, lora_dropout=0.5))
+    model = with_lora(chain().to(device), lora_dropout=0.5)
+    lt.convert(lt.quantize_weights(model) if frozen else model)
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled, input = torch.compile(model, backend=backend, fullgraph=True), input_for(model)
