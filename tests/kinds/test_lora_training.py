@@ -1,6 +1,7 @@
 """Converted LoRA models in the trainers, in `generate`, and under compilers."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -79,6 +80,7 @@ def test_trls_trainer_which_adds_the_adapters_itself(tmp_path):
 
 
 def test_an_adapter_that_transformers_has_loaded_generates(device):
+    pytest.importorskip("peft", transformers.integrations.peft.MIN_PEFT_VERSION)
     stock = llama().to(device)
     stock.add_adapter(config())
     model, prompt = lt.convert(copy.deepcopy(stock)), TOKENS[:2].to(device)
@@ -102,6 +104,21 @@ def test_dynamo_traces_one_graph():
     compiled, graphs = traced(model, rewrite=False)
     assert_same_function(compiled, stock)
     assert [*map(lora_ops, graphs)] == [3]
+
+
+def test_layers_that_are_compiled_one_by_one_share_their_graphs():
+    model, stock = pair(partial(llama, num_hidden_layers=3, use_cache=False))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in model.get_base_model().model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_same_function(model, stock)
+    assert [*map(lora_ops, graphs)] == [5, 5]  # the first layer's input needs no gradient
 
 
 def chain():
@@ -129,8 +146,8 @@ def test_a_compiled_model_follows_the_present_state():
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_compiled_with_backward_and_dropout(device, frozen):
-    base = chain().to(device)
-    model = lt.convert(with_lora(lt.quantize_weights(base) if frozen else base, lora_dropout=0.5))
+    model = with_lora(chain().to(device), lora_dropout=0.5)
+    lt.convert(lt.quantize_weights(model) if frozen else model)
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled, input = torch.compile(model, backend=backend, fullgraph=True), input_for(model)
