@@ -33,6 +33,8 @@ def deleted(path):
             patch.setattr(nn.Module, "__init__", lambda it: construct(it) or delattr(it, name))
         elif module == "OpOverload":
             patch.setattr(torch._ops.OpOverload, name, Unreadable(name), raising=False)
+        elif parents == ["Tensor"]:  # a built-in type's attribute can only be hidden
+            patch.setattr(torch.Tensor, name, Unreadable(name), raising=False)
         else:
             owner = resolve_name(f"{module}:{'.'.join(parents)}")
             patch.delattr(owner if name in vars(owner) else type(owner), name)
@@ -46,7 +48,7 @@ class Unreadable:
         self.name = name
 
     def __get__(self, instance, owner):
-        if sys._getframe(1).f_globals["__name__"].startswith("torch_ltmatmul"):
+        if instance is None or sys._getframe(1).f_globals["__name__"].startswith("torch_ltmatmul"):
             raise AttributeError(self.name)
         return vars(instance)[self.name]
 
@@ -65,6 +67,17 @@ def eager_and_compiled(lt, *_):
     torch.testing.assert_close(model(x), expected)
     torch.testing.assert_close(torch.compile(model, backend=Recorder())(x), expected)
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), expected)
+
+
+def siblings_run_alone(lt, *_):
+    from torch_ltmatmul.nn._siblings import as_siblings
+
+    def twice(x):
+        return layer(x), layer(x.mul_(2))
+
+    layer, x = lt.Linear(8, 8).requires_grad_(False), torch.randn(5, 8, requires_grad=True)
+    expected = [F.linear(factor * x, layer.weight, layer.bias) for factor in (1, 2)]
+    torch.testing.assert_close(as_siblings(twice, x.clone()), expected)
 
 
 def hooks_run(lt, *_):
@@ -142,6 +155,7 @@ CASES = {
     "torch._subclasses.functional_tensor:FunctionalTensorMode": no_dtype_reaches_aotinductor,
     "torch._subclasses.functional_tensor:": eager_and_compiled,
     "torch._C:DisableTorchFunctionSubclass": freezing_refuses,
+    "torch:Tensor._version": siblings_run_alone,
     "OpOverload:_op": eager_and_compiled,
     **{f"torch.nn:Module.{name}": hooks_run for name in HOOKS},
     **{f"torch.nn.modules.module:_global{name}": hooks_run for name in HOOKS},
