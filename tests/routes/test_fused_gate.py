@@ -33,6 +33,7 @@ pytestmark = on_hopper
 BF16 = torch.bfloat16
 RAGGED = (333, 200, 520, 136)  # no size is a multiple of a tile's
 LARGE = (4096, 1024, 3072, 1024)
+EACH_TILE = 0, 1000  # carve-outs: small sizes get the narrow tile, and on one SM mostly the wide
 
 each_form = pytest.mark.parametrize("block", [GATED, PACKED], ids=lambda block: block.name)
 each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
@@ -92,13 +93,17 @@ def test_whole_numbers_are_exact_at_every_edge(forced, dtype, m):
         gate, up = input @ gate_weight.T + bias, input @ up_weight.T + bias
         grad = grad @ down_weight
         exact = gate.relu() * up, gate, up, grad * up * (gate > 0), grad * gate.relu()
-        assert_equal(both_steps(*operands, "relu", bias), [t.to(dtype) for t in exact])
+        for carved in EACH_TILE:
+            with carved_out(carved):
+                assert_equal(both_steps(*operands, "relu", bias), [t.to(dtype) for t in exact])
 
 
+@pytest.mark.parametrize("carved", EACH_TILE)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_gate_has_the_bits_of_the_separate_kernels(forced, activation):
+def test_the_gate_has_the_bits_of_the_separate_kernels(forced, activation, carved):
     """`recompute` makes the hidden layer again with those."""
-    hidden, gate, up, *_ = both_steps(*step_operands(300, 8, 264), activation)
+    with carved_out(carved):
+        hidden, gate, up, *_ = both_steps(*step_operands(300, 8, 264), activation)
     assert_equal(hidden, ops._activate(gate, activation, up))
 
 

@@ -55,7 +55,7 @@ def weight_only(operands):
 @each_half
 @pytest.mark.parametrize(
     ("route", "m"),
-    [("widened", m) for m in (1, 16, 17, 33, 64, 65, 129, 256, 701)]
+    [("widened", m) for m in (1, 16, 17, 33, 64, 65, 129, 200, 256, 701)]
     + [("weight_only", m) for m in (3, 21)],
 )
 def test_whole_numbers_are_exact_at_every_edge(route, stored, dtype, m):
@@ -192,9 +192,8 @@ def test_more_than_two_billion_elements(forced):
     assert_equal(last, weight_only(operands | {"input": operands["input"][-3:]}))
 
 
-@pytest.mark.parametrize(("m", "n"), [(3, 2184), (64, 2184), (100, 2184), (100, 2056), (400, 2184)])
+@pytest.mark.parametrize(("m", "n"), [(3, 2184), (64, 2184), (100, 2184), (200, 8200), (400, 2184)])
 @pytest.mark.parametrize("stored", ["row", "block"])
 def test_repeats_under_load_have_the_same_bits(forced, stored, m, n):
-    """Blocks share the input's loads where the weight has an even number of tiles."""
     operands = frozen(m, 4240, n, stored)
     assert count_changed_repeats(lambda: [weight_only(operands)], 2500) == 0

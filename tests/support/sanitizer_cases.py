@@ -112,8 +112,10 @@ def widening(device):
 
 
 def gates(device):
-    """The last shape gives some blocks three tiles."""
-    shapes = ((1, 8, 8), (133, 392, 200), (2200, 8, 3080))[: 3 if device == "cuda" else 2]
+    """The third shape gives some blocks three tiles, and the fourth takes the wide tile."""
+    shapes = ((1, 8, 8), (133, 392, 200), (2200, 8, 3080), (2048, 1024, 1536))[
+        : 4 if device == "cuda" else 2
+    ]
     for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
         input, kept = (matrix((m, width, 8, 8), dtype, device) for width in (k, n))
         weight, down = (matrix((*sizes, 0, 0), dtype, device) for sizes in ((n, k), (k, n)))
@@ -211,17 +213,8 @@ def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
     with_gemms = (around_gemms, heads) if gemms else ()
-    for cases in (
-        pointwise,
-        casts,
-        decoding,
-        widening,
-        gates,
-        norms,
-        losses,
-        adapters,
-        *with_gemms,
-    ):
+    alone = pointwise, casts, decoding, widening, gates, norms, losses, adapters
+    for cases in (*alone, *with_gemms):
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()

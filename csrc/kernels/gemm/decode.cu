@@ -68,10 +68,14 @@ class Warp {
 
   // Rows and tokens past the end repeat the last one, and their sums are dropped.
   __device__ Warp(const Decode& args, int64_t first_row, int64_t first_token)
-      : k_(args.k), lane_(threadIdx.x % 32), scales_(&scale_at(args.scales, first_row, 0)), scale_stride_(args.scales.block_stride) {
+      : k_(args.k),
+        lane_(threadIdx.x % 32),
+        scales_(&scale_at(args.scales, first_row, 0)),
+        scale_stride_(args.scales.block_stride) {
     ld_ = args.weight.ld;
     weights_ = static_cast<const uint8_t*>(args.weight.data) + first_row * ld_;
-    last_row_ = static_cast<unsigned>(min(args.extent.columns - first_row, int64_t{kWeightRows}) - 1);
+    last_row_ =
+        static_cast<unsigned>(min(args.extent.columns - first_row, int64_t{kWeightRows}) - 1);
 #pragma unroll
     for (int64_t i = 0; i < kTokenTiles; ++i) {
       const int64_t token = min(first_token + 8 * i + lane_ / 4, args.extent.rows - 1);

@@ -107,11 +107,11 @@ TensorPair gated_backward(const Tensor& grad, const Tensor& down_weight, const T
                   .gate = true};
   const Context context(grad.device(), backward_policy(policy));
   const std::array mkn{rows_of(grad).expect_int(), down_weight.size(0), down_weight.size(1)};
-  Results grads = run_step(
-      kGatedBackwardRoutes, {context, {grad, down_weight, gate, or_undefined(up), tail, gate_first}},
-      {gated_backward_route(context, mkn), context.policy().gate,
-       key_of(context, StepKind::kGatedBackward, mkn, grad.scalar_type(), tail.activation,
-              {up.has_value()})});
+  Results grads = run_step(kGatedBackwardRoutes,
+                           {context, {grad, down_weight, gate, or_undefined(up), tail, gate_first}},
+                           {gated_backward_route(context, mkn), context.policy().gate,
+                            key_of(context, StepKind::kGatedBackward, mkn, grad.scalar_type(),
+                                   tail.activation, {up.has_value()})});
   return {std::move(grads[0]), std::move(grads[1])};
 }
 

@@ -9,7 +9,15 @@
 namespace ltmatmul::ops {
 
 // Plan files store these values.
-enum class StepKind : int64_t { kForward, kBiasGradient, kHiddenGradient, kPadding, kGatedForward, kGatedBackward, kWeightOnly };
+enum class StepKind : int64_t {
+  kForward,
+  kBiasGradient,
+  kHiddenGradient,
+  kPadding,
+  kGatedForward,
+  kGatedBackward,
+  kWeightOnly
+};
 
 // The key of a tuned route. Every member has 64 bits, so it serialises as a row of integers.
 struct StepKey {

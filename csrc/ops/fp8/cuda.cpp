@@ -102,7 +102,8 @@ WeightOnlyCase case_of(const Context& context, const Tensor& input, const Quanti
   const bool may_vary = !context.policy().batch_invariant;
   return {{rows_of(input).expect_int(), weight.data.size(1), weight.data.size(0)},
           may_vary && can_decode(input, weight),
-          may_vary && can_widen(context, input, weight)};
+          may_vary && can_widen(context, input, weight),
+          grain_of(weight) == Grain::k128x128};
 }
 
 struct WeightOnlyStep {
@@ -140,11 +141,10 @@ Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor&
   const Context context(input.device());
   const Quantized quantized{weight, scale};
   const WeightOnlyCase call = case_of(context, input, quantized);
-  return std::move(
-      run_step(kWeightOnlyRoutes, {context, input, quantized, bias, call},
-               {weight_only_route(context, call), context.policy().fp8,
-                key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(),
-                       Activation::kNone, {bias.has_value(), call.decodes})})[0]);
+  return std::move(run_step(kWeightOnlyRoutes, {context, input, quantized, bias, call},
+                            {weight_only_route(context, call), context.policy().fp8,
+                             key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(),
+                                    Activation::kNone, {bias.has_value(), call.decodes})})[0]);
 }
 
 bool leaves_input_unquantized(const CheckedLinearFp8& checked) {

@@ -16,8 +16,8 @@ namespace {
 // Partial sums stay in float32, so only the strictest of PyTorch's settings forbids them.
 bool may_split(ScalarType dtype) {
   const at::Context& switches = at::globalContext();
-  const auto option =
-      dtype == at::kHalf ? switches.allowFP16ReductionCuBLAS() : switches.allowBF16ReductionCuBLAS();
+  const auto option = dtype == at::kHalf ? switches.allowFP16ReductionCuBLAS()
+                                         : switches.allowBF16ReductionCuBLAS();
   return option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
 }
 
@@ -57,7 +57,8 @@ std::optional<Tensor> run_decode(const Context& context, Route route, const Tens
                              .out = out.as_rows()};
   if (route == Route::kWeightOnly) {
     lt::require(kernels::decode(args, context.queue()), "the weight-only kernel");
-  } else if (!was_launched(kernels::hopper::widening_gemm(args, may_split(input.scalar_type()), context.queue()),
+  } else if (!was_launched(kernels::hopper::widening_gemm(args, may_split(input.scalar_type()),
+                                                          context.queue()),
                            "the widening GEMM")) {
     return std::nullopt;
   }

@@ -52,7 +52,8 @@ Halves halves_of(const Tensor& gate, const Tensor& up, bool packed, int64_t offs
                  bool gate_first) {
   const kernels::Rows first = rows_in_place(gate);
   if (!packed || first.data == nullptr) return {first, rows_in_place(up)};
-  const kernels::Rows second{static_cast<std::byte*>(first.data) + offset * kElementBytes, first.ld};
+  const kernels::Rows second{static_cast<std::byte*>(first.data) + offset * kElementBytes,
+                             first.ld};
   return gate_first ? Halves{first, second} : Halves{second, first};
 }
 

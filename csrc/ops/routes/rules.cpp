@@ -1,9 +1,11 @@
-// Measured on an H100 with cuBLASLt 13.1; the `routes` and `others` benchmarks show the evidence.
-// Other GPUs fuse only bias and residual, and pad only where the gain is plain.
+// Measured on an H100 with cuBLASLt 13.1; the `routes`, `others`, `gated` and `decode` benchmarks
+// show the evidence. Other GPUs fuse only bias and residual, and pad only where the gain is plain.
 #include "ops/routes/rules.h"
 
 #include <algorithm>
 
+#include "common/rounding.h"
+#include "kernels/gemm/hopper/gated.h"
 #include "ops/gemm/cublaslt.h"
 
 namespace ltmatmul::ops {
@@ -40,6 +42,43 @@ constexpr int64_t kMostTokensToSpareCast = 32;
 // The fast kernels with activation epilogues exist only for aligned 16-bit and FP8 operands.
 bool fuses_fast(const Context& context, const Gemm& gemm, bool aligned) {
   return context.is_measured() && c10::elementSize(gemm.a.dtype()) <= 2 && aligned;
+}
+
+using kernels::hopper::Pass;
+
+// Our GEMM's tiles are coarser than cuBLASLt's. It runs where the pass that it spares is worth more
+// than what its last wave leaves idle. It loads slowly with fewer tokens than a tile
+// has, and narrower blocks are not measured.
+Route gated_route(const Context& context, Pass pass, const Sizes& mkn) {
+  const auto [tokens, k, width] = mkn;
+  if (!context.is_measured() || tokens < 128 || k < 256 || width < 512) return Route::kUnfused;
+  const bool forward = pass == Pass::kForward;
+  const double elements = static_cast<double>(tokens) * static_cast<double>(width);
+  const double flops = (forward ? 4 : 2) * elements * static_cast<double>(k);
+  const double unfused = flops / speed_of(at::kBFloat16, 16).flops +
+                         (forward ? 7 + elements / 3e5 : 5 + elements / 4e5);
+  const double fused =
+      kernels::hopper::tiling_for(pass, {tokens, width}, k, context.queue()).microseconds;
+  return fused < unfused ? Route::kFusedGate : Route::kUnfused;
+}
+
+bool widening_pays(const Sizes& mkn) {
+  const auto [tokens, k, n] = mkn;
+  // With many tokens or a small weight, a dequantised copy costs less than our slower products.
+  if (tokens > std::min<int64_t>(2048, k / 2) || n < 512 || k * n < 1 << 21) return false;
+  // The weight-only kernel starts sooner. But it reads the weight again for each 16 tokens, and
+  // few outputs give it too few blocks.
+  if (tokens > kMostTokensForWeightOnly || (n <= 2048 && k >= 4096)) return true;
+  return tokens > 8 && ceil_div(tokens, 16) * k * n >= 3 << 22;
+}
+
+// FP8 products are twice as fast, which repays the cast from these sizes on. cuBLASLt's kernels
+// for block scales suit few tokens better than its others do.
+bool widening_beats_cast(const WeightOnlyCase& call) {
+  const auto [tokens, k, n] = call.mkn;
+  if (tokens <= 64) return true;
+  if (tokens <= 128 && !call.block_scales && k * n <= 1 << 26) return true;
+  return tokens <= 256 && tokens * k * n <= int64_t{3} << 30;
 }
 
 }  // namespace
@@ -88,17 +127,17 @@ Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned
 }
 
 Route gated_forward_route(const Context& context, const Sizes& mkn) {
-  return context.is_measured() && mkn[0] * mkn[2] >= (1 << 22) ? Route::kFusedGate : Route::kUnfused;
+  return gated_route(context, Pass::kForward, mkn);
 }
 
 Route gated_backward_route(const Context& context, const Sizes& mkn) {
-  return gated_forward_route(context, mkn);
+  return gated_route(context, Pass::kBackward, mkn);
 }
 
 Route weight_only_route(const Context& context, const WeightOnlyCase& call) {
-  const auto [tokens, k, n] = call.mkn;
-  if (call.widens && context.is_measured() && k * n >= (1 << 22) && tokens > 16 && tokens <= 1024) return Route::kWidened;
-  return call.decodes && tokens <= kMostTokensForWeightOnly ? Route::kWeightOnly : Route::kDequantized;
+  if (call.widens && context.is_measured() && widening_pays(call.mkn)) return Route::kWidened;
+  const bool few = call.mkn[0] <= kMostTokensForWeightOnly;
+  return call.decodes && few ? Route::kWeightOnly : Route::kDequantized;
 }
 
 bool spares_input_cast(const Context& context, const WeightOnlyCase& call) {
@@ -113,7 +152,7 @@ bool spares_input_cast(const Context& context, const WeightOnlyCase& call) {
       return false;
   }
   const Route route = weight_only_route(context, call);
-  if (route == Route::kWidened) return call.mkn[0] <= 128;
+  if (route == Route::kWidened) return widening_beats_cast(call);
   return route == Route::kWeightOnly && call.mkn[0] <= kMostTokensToSpareCast;
 }
 

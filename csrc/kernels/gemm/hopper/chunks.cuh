@@ -19,8 +19,7 @@ struct Chunking {
   using Pairs = uint32_t[kPairs];
 
   __device__ static Corner corner(Corner tile, int chunk) {
-    return {tile.row + chunk / kAcross * kProductRows,
-            tile.column + chunk % kAcross * kWidth};
+    return {tile.row + chunk / kAcross * kProductRows, tile.column + chunk % kAcross * kWidth};
   }
 
   // Registers have no index that is known only at run time, so each chunk has its own moves.
@@ -31,7 +30,8 @@ struct Chunking {
       if (candidate != 0 && candidate != chunk) continue;
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
-        pairs[i] = rounded[candidate / kAcross][kFirstColumn / 4 + candidate % kAcross * kPairs + i];
+        pairs[i] =
+            rounded[candidate / kAcross][kFirstColumn / 4 + candidate % kAcross * kPairs + i];
     }
   }
 
@@ -48,10 +48,10 @@ struct Chunking {
   __device__ static void write(uint32_t box, const Pairs& pairs) {
 #pragma unroll
     for (int i = 0; i < kPairs; i += 4) {
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(box + offset_of(i)),
-          "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
-          : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       box + offset_of(i)),
+                   "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
+                   : "memory");
     }
   }
 

@@ -5,6 +5,9 @@
 namespace ltmatmul::kernels::hopper {
 namespace {
 
+constexpr int kWideTile = 192;
+constexpr int kNarrowTile = 128;
+
 template <int kCount>
 __device__ void clear(float (&sums)[kHalves][kCount]) {
 #pragma unroll
@@ -28,9 +31,8 @@ struct Forward {
   int columns;
   Activation activation;
   bool keeps;
-  Knobs knobs;
 
-  static cudaError_t run(const GatedForward& args, const Layout& layout, const Queue& queue) {
+  static cudaError_t run(const GatedForward& args, int cluster, const Queue& queue) {
     const Shape out{args.extent.rows, args.extent.columns};
     const Shape weight{out.columns, args.k};
     Mapper mapper;
@@ -43,15 +45,15 @@ struct Forward {
         {static_cast<const T*>(args.gate_bias), static_cast<const T*>(args.up_bias)},
         static_cast<int>(out.columns),
         args.activation,
-        args.gate.data != nullptr, hopper::knobs};
+        args.gate.data != nullptr};
     if (mapper.status() != cudaSuccess) return mapper.status();
-    return launch_ping_pong(work, out, args.k, layout, queue);
+    return launch_ping_pong(work, out, args.k, cluster, queue);
   }
 
   __device__ void load_b(uint32_t target, const Barrier& filled, Corner tile, int k, int part,
                          uint16_t blocks) const {
-    load_box_for(blocks, target + part * kOutputs * kPanelRowBytes, weights[part],
-                         {tile.column, k}, filled, knobs.normal);
+    load_box_for(blocks, target + part * kOutputs * kPanelRowBytes, weights[part], {tile.column, k},
+                 filled);
   }
 
   // Starting from the bias hides its loads in the wait for the turn.
@@ -69,7 +71,8 @@ struct Forward {
       const float2 pair =
           unpack<T>(present ? *reinterpret_cast<const uint32_t*>(bias + column) : 0);
 #pragma unroll
-      for (int j = 0; j < 4 * kHalves; ++j) sums[j / 4][4 * i + j % 4] = j % 2 == 0 ? pair.x : pair.y;
+      for (int j = 0; j < 4 * kHalves; ++j)
+        sums[j / 4][4 * i + j % 4] = j % 2 == 0 ? pair.x : pair.y;
     }
   }
 
@@ -99,10 +102,10 @@ struct Forward {
 
   __device__ void store(uint32_t slot, Corner tile, int chunk) const {
     const Corner at = Chunk::corner(tile, chunk);
-    store_box(hidden, at, slot, knobs.kept);
+    store_box(hidden, at, slot);
     if (!keeps) return;
-    store_box(kept[0], at, slot + Chunk::kBoxBytes, knobs.kept);
-    store_box(kept[1], at, slot + 2 * Chunk::kBoxBytes, knobs.kept);
+    store_box(kept[0], at, slot + Chunk::kBoxBytes);
+    store_box(kept[1], at, slot + 2 * Chunk::kBoxBytes);
   }
 };
 
@@ -120,9 +123,8 @@ struct Backward {
 
   CUtensorMap a, weight, kept[2], grads[2];
   Activation activation;
-  Knobs knobs;
 
-  static cudaError_t run(const GatedBackward& args, const Layout& layout, const Queue& queue) {
+  static cudaError_t run(const GatedBackward& args, int cluster, const Queue& queue) {
     const Shape out{args.extent.rows, args.extent.columns};
     Mapper mapper;
     const auto boxed = [&](const Rows& matrix) { return mapper.map(matrix, out, Chunk::kBox); };
@@ -131,17 +133,17 @@ struct Backward {
         mapper.map(args.down_weight, {args.k, out.columns}, {kPartDepth, kPanelWidth}),
         {boxed(args.gate), boxed(args.up)},
         {boxed(args.grad_gate), boxed(args.grad_up)},
-        args.activation, hopper::knobs};
+        args.activation};
     if (mapper.status() != cudaSuccess) return mapper.status();
-    return launch_ping_pong(work, out, args.k, layout, queue);
+    return launch_ping_pong(work, out, args.k, cluster, queue);
   }
 
   __device__ void load_b(uint32_t target, const Barrier& filled, Corner tile, int k, int part,
                          uint16_t blocks) const {
 #pragma unroll
     for (int panel = 0; panel < kColumns / kPanelWidth; ++panel) {
-      load_box_for(blocks, target + (panel * kStageDepth + part * kPartDepth) * kPanelRowBytes, weight,
-          {k + part * kPartDepth, tile.column + panel * kPanelWidth}, filled, knobs.normal);
+      load_box_for(blocks, target + (panel * kStageDepth + part * kPartDepth) * kPanelRowBytes,
+                   weight, {k + part * kPartDepth, tile.column + panel * kPanelWidth}, filled);
     }
   }
 
@@ -151,10 +153,9 @@ struct Backward {
 
   __device__ void fetch(uint32_t slot, Barrier& filled, Corner tile, int chunk) const {
     const Corner at = Chunk::corner(tile, chunk);
-    if (knobs.skip & 1) { filled.arrive(); return; }
     filled.arrive_expecting(kSlotBytes);
-    load_box(slot, kept[0], at, filled, knobs.kept);
-    load_box(slot + Chunk::kBoxBytes, kept[1], at, filled, knobs.kept);
+    load_box(slot, kept[0], at, filled);
+    load_box(slot + Chunk::kBoxBytes, kept[1], at, filled);
   }
 
   __device__ void finish(uint32_t slot, const uint32_t (&rounded)[kHalves][kColumns / 4],
@@ -179,29 +180,54 @@ struct Backward {
 
   __device__ void store(uint32_t slot, Corner tile, int chunk) const {
     const Corner at = Chunk::corner(tile, chunk);
-    if (knobs.skip & 2) return;
-    store_box(grads[0], at, slot, knobs.kept);
-    store_box(grads[1], at, slot + Chunk::kBoxBytes, knobs.kept);
+    store_box(grads[0], at, slot);
+    store_box(grads[1], at, slot + Chunk::kBoxBytes);
   }
 };
 
-template <template <typename, int, int> typename Work, int kWidth, typename Args>
-cudaError_t run(const Args& args, const Queue& queue) {
-  const Layout layout{5, args.extent.rows > kTileRows ? 2 : 1, 8};
-  if (args.extent.dtype == Dtype::kHalf) return Work<__half, 192, kWidth>::run(args, layout, queue);
-  return Work<__nv_bfloat16, 192, kWidth>::run(args, layout, queue);
+template <template <typename, int, int> typename Work, typename T, typename Args>
+cudaError_t run(const Args& args, const Tiling& tiling, const Queue& queue) {
+  return tiling.columns == kWideTile ? Work<T, kWideTile, 32>::run(args, tiling.cluster, queue)
+                                     : Work<T, kNarrowTile, 64>::run(args, tiling.cluster, queue);
+}
+
+template <template <typename, int, int> typename Work, typename Args>
+cudaError_t run(Pass pass, const Args& args, const Queue& queue) {
+  const Tiling tiling = tiling_for(pass, {args.extent.rows, args.extent.columns}, args.k, queue);
+  return args.extent.dtype == Dtype::kHalf ? run<Work, __half>(args, tiling, queue)
+                                           : run<Work, __nv_bfloat16>(args, tiling, queue);
 }
 
 }  // namespace
 
-#ifndef HARNESS
+// Fitted to an H100. The narrow tile and single blocks load more for each product. Backward's
+// epilogue is the longer one, and a wide tile's is not all hidden under short sums.
+Tiling tiling_for(Pass pass, Shape hidden, int64_t k, const Queue& queue) {
+  constexpr double kMicrosecondsPerColumnAndTerm = 4.5e-5;
+  const bool forward = pass == Pass::kForward;
+  Tiling best{0, 0, std::numeric_limits<double>::infinity()};
+  for (const int columns : {kWideTile, kNarrowTile}) {
+    for (int cluster = hidden.rows > kTileRows ? 2 : 1; cluster > 0; --cluster) {
+      const int64_t tiles = ceil_div(ceil_div(hidden.rows, kTileRows), cluster) *
+                            ceil_div(hidden.columns, forward ? columns / 2 : columns);
+      const int64_t waves = ceil_div(tiles, std::max(1, queue.multiprocessors / cluster));
+      const int64_t terms = k + (!forward && columns == kWideTile ? 128 : 0);
+      const double slowdown = (columns == kWideTile ? 1 : 1.1) * (cluster == 2 ? 1 : 1.12);
+      const double products =
+          static_cast<double>(waves * terms) * slowdown * kMicrosecondsPerColumnAndTerm;
+      const double microseconds = columns * (products + (forward ? 0.02 : 0.04));
+      if (microseconds < best.microseconds) best = {columns, cluster, microseconds};
+    }
+  }
+  return best;
+}
+
 cudaError_t gated_forward(const GatedForward& args, const Queue& queue) {
-  return run<Forward, 32>(args, queue);
+  return run<Forward>(Pass::kForward, args, queue);
 }
 
 cudaError_t gated_backward(const GatedBackward& args, const Queue& queue) {
-  return run<Backward, 32>(args, queue);
+  return run<Backward>(Pass::kBackward, args, queue);
 }
-#endif
 
 }  // namespace ltmatmul::kernels::hopper

@@ -7,6 +7,15 @@
 
 namespace ltmatmul::kernels::hopper {
 
+enum class Pass : uint8_t { kForward, kBackward };
+
+// The tile's width and the cluster's size that should be fastest. They change no bit of a result.
+struct Tiling {
+  int columns = 0, cluster = 0;
+  double microseconds = 0;
+};
+Tiling tiling_for(Pass pass, Shape hidden, int64_t k, const Queue& queue);
+
 // gate = input @ gate_weight.T + gate_bias, up likewise, and hidden = activation(gate) * up.
 struct GatedForward {
   Extent extent;  // of hidden

@@ -43,7 +43,7 @@ CUtensorMap Mapper::map(const Rows& matrix, Shape shape, Shape box, int element_
       matrix.data, sizes.data(), &stride, box_sizes.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       box.columns * element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      static_cast<CUtensorMapL2promotion>(knobs.promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) status_ = cudaErrorInvalidValue;
   return map;
 }

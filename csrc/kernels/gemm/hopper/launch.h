@@ -13,12 +13,6 @@ inline constexpr int64_t kLargestSize = int64_t{1} << 30;
 // Whether the GPU is a Hopper, and the build has code for it.
 bool is_available(const Queue& queue);
 
-struct Knobs {
-  uint64_t normal = 0x1000000000000000, streamed = 0x12F0000000000000, kept = 0x1000000000000000;
-  int64_t promotion = 2, pace = 0, prefetch = 0, skip = 0;
-};
-inline Knobs knobs;
-
 struct Shape {
   int64_t rows = 0, columns = 0;
 };

@@ -8,12 +8,14 @@
 // Every element is summed along k in one order, whatever the tile's place or width.
 //
 // A `Work` says what is computed. It has
-//   Element, kColumns of a tile and the kOutputs they give, kRowsAlongN for b, kChunks of a tile, kSlotBytes
-//   a                                           the tensor map of the left operand
+//   Element, kColumns, kOutputs      the type, a tile's width, and the outputs that this gives
+//   kRowsAlongN                      how b is stored
+//   kChunks, kSlotBytes              a tile's pieces, and the room that one needs
+//   a                                the tensor map of the left operand
 //   load_b(target, filled, tile, k, part, blocks)   one of kParts of a stage's b
-//   start(sums, tile)                           the sums' first values
-//   fetch(slot, filled, tile, chunk)            readies a slot, and arrives at `filled`
-//   finish(slot, rounded, chunk)                turns the rounded sums into a slot's boxes
+//   start(sums, tile)                the sums' first values
+//   fetch(slot, filled, tile, chunk) readies a slot, and arrives at `filled`
+//   finish(slot, rounded, chunk)     turns the rounded sums into a slot's boxes
 //   store(slot, tile, chunk)
 // Only `Tiles` knows where tiles lie, and only the work how they map to memory.
 #pragma once
@@ -33,10 +35,11 @@ inline constexpr int kBytesOfA = kTileRows * kPanelRowBytes;
 template <typename Work>
 inline constexpr int kStageBytes = kBytesOfA + Work::kColumns * kPanelRowBytes;
 
-// The order of the clusters' tiles: down a band of rows, whose part of `a` stays in L2, then across.
-// Every other band runs backwards, and so starts on the part of b that is still there.
+// The order of the clusters' tiles: down a band of rows, whose part of `a` stays in L2, then
+// across. Every other band runs backwards, and so starts on the part of b that is still there.
 //
-// A tile that would cross an edge moves back inside, and computes some of its neighbour's bits again.
+// A tile that would cross an edge moves back inside, and computes some of its neighbour's bits
+// again.
 struct Tiles {
   int rows, columns;  // counted in tiles; a row is a whole cluster's
   int band;
@@ -66,7 +69,6 @@ struct PingPong {
   Tiles tiles;
   int steps;  // along k
   int stages, slots;
-  uint32_t cycles_between_stores;
 };
 
 struct PingPongBarriers {
@@ -134,7 +136,7 @@ class PingPongBlock {
         const uint32_t target = stage_at(stage.index);
         const int k = step * kStageDepth;
         filled.arrive_expecting(kStageBytes<Work>);
-        load_box(target, gemm_.work.a, {tile.row, k}, filled, gemm_.work.knobs.normal);
+        load_box(target, gemm_.work.a, {tile.row, k}, filled);
 #pragma unroll 1
         for (int part = rank; part < kParts; part += tiles.cluster)
           gemm_.work.load_b(target + kBytesOfA, filled, tile, k, part, blocks);
@@ -175,13 +177,8 @@ class PingPongBlock {
     const bool overlap = gemm_.slots >= 4;
 #pragma unroll 1
     for (int i = overlap ? 1 : 0; i < gemm_.slots; ++i) fetch();
-    auto last_store = static_cast<uint32_t>(clock());
     for (Chunks stored{gemm_.tiles, {gemm_.slots}}; stored.remain(); stored.advance()) {
       barriers_.slots.await_used(stored.slot);
-      if (stored.index + gemm_.tiles.stride() < gemm_.tiles.count()) {
-        while (static_cast<uint32_t>(clock()) - last_store < gemm_.cycles_between_stores) __nanosleep(64);
-        last_store = static_cast<uint32_t>(clock());
-      }
       gemm_.work.store(slot_at(stored.slot.index), stored.tile, stored.chunk);
       overlap ? await_stores_read<1>() : await_stores_read<0>();
       fetch();
@@ -291,36 +288,31 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 #endif
 }
 
-// How a GEMM is laid on the GPU. None of it changes a bit of the result.
-struct Layout {
-  int stages;  // the slots get the rest of shared memory
-  int cluster;
-  int band;
-};
-
+// `cluster` is 1 or 2, and changes no bit of the result.
 template <typename Work>
-cudaError_t launch_ping_pong(const Work& work, Shape out, int64_t k, const Layout& layout,
+cudaError_t launch_ping_pong(const Work& work, Shape out, int64_t k, int cluster,
                              const Queue& queue) {
+  constexpr int kStages = 5;  // the slots get the rest of shared memory
+  constexpr int kBand = 8;
   const auto narrow = [](int64_t value) { return static_cast<int>(std::max<int64_t>(value, 0)); };
-  const int rows = narrow(ceil_div(ceil_div(out.rows, kTileRows), layout.cluster));
+  const int rows = narrow(ceil_div(ceil_div(out.rows, kTileRows), cluster));
   const Tiles tiles{rows,
                     narrow(ceil_div(out.columns, Work::kOutputs)),
-                    std::min(layout.band, rows),
-                    layout.cluster,
+                    std::min(kBand, rows),
+                    cluster,
                     Work::kOutputs,
                     {narrow(out.rows - kTileRows), narrow(out.columns - Work::kOutputs)}};
-  const int stage_bytes = layout.stages * kStageBytes<Work>;
+  const int stage_bytes = kStages * kStageBytes<Work>;
   const int slots =
       std::min((kMostBufferBytes - stage_bytes) / Work::kSlotBytes, int{Ring::kMostBuffers});
   const int steps = narrow(ceil_div(k, kStageDepth));
-  const PingPong<Work> gemm{work, tiles, steps, layout.stages, slots,
-     static_cast<uint32_t>(steps * 4 * Work::kColumns * knobs.pace / 100 / Work::kChunks)};
+  const PingPong<Work> gemm{work, tiles, steps, kStages, slots};
   const int64_t clusters =
-      std::min(tiles.rows * tiles.columns, std::max(1, queue.multiprocessors / layout.cluster));
-  return launch_clusters(reinterpret_cast<const void*>(ping_pong_kernel<Work>),
-                         {clusters * layout.cluster, layout.cluster, 3 * kGroupThreads,
-                          stage_bytes + slots * Work::kSlotBytes},
-                         queue, &gemm);
+      std::min(tiles.rows * tiles.columns, std::max(1, queue.multiprocessors / cluster));
+  return launch_clusters(
+      reinterpret_cast<const void*>(ping_pong_kernel<Work>),
+      {clusters * cluster, cluster, 3 * kGroupThreads, stage_bytes + slots * Work::kSlotBytes},
+      queue, &gemm);
 }
 
 }  // namespace ltmatmul::kernels::hopper

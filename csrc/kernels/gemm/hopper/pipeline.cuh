@@ -30,7 +30,9 @@ __device__ inline uint8_t* dynamic_shared() {
 }
 
 // The shuffle tells the compiler that a warp agrees, so it uses uniform registers.
-__device__ inline int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
+__device__ inline int warp_index() {
+  return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
+}
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
 // True in one lane of a whole warp.
@@ -67,7 +69,9 @@ __device__ inline void sync_cluster_unordered() {
 
 // Of three warpgroups, the one that loads gives its registers to the two that multiply.
 __device__ inline void keep_few_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ inline void take_many_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+__device__ inline void take_many_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+}
 
 // Only the hardware changes the state, so the methods are const.
 class Barrier {
@@ -79,7 +83,8 @@ class Barrier {
 
   // Follows the last `init`, and precedes the barrier that tells the other threads.
   __device__ static void publish() {
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
+                     : "memory");
   }
 
   __device__ void arrive() const {

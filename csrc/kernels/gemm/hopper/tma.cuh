@@ -25,42 +25,45 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// The values are those of L2's cache policies "evict normally" and "evict first".
+enum class Reuse : uint64_t { kLikely = 0x1000000000000000, kUnlikely = 0x12F0000000000000 };
+
 __device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner at,
-                                const Barrier& filled, uint64_t policy) {
+                                const Barrier& filled, Reuse reuse = Reuse::kLikely) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(filled.address()), "l"(policy)
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(filled.address()),
+      "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 
-// Fills the same place, and signals the same barrier, in each block of the cluster whose bit is set.
-// With no bit set, in this block alone.
+// Fills the same place, and signals the same barrier, in each block of the cluster whose bit is
+// set. With no bit set, in this block alone.
 __device__ inline void load_box_for(uint16_t blocks, uint32_t target, const CUtensorMap& map,
-                                    Corner at, const Barrier& filled, uint64_t policy) {
+                                    Corner at, const Barrier& filled) {
   if (blocks == 0) {
-    load_box(target, map, at, filled, policy);
+    load_box(target, map, at, filled);
     return;
   }
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(filled.address()),
-      "h"(blocks)
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(filled.address()), "h"(blocks)
       : "memory");
 }
 
-__device__ inline void store_box(const CUtensorMap& map, Corner at, uint32_t source,
-                                 uint64_t policy) {
+__device__ inline void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint "
-      "[%0, {%1, %2}], [%3], %4;" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(source), "l"(policy)
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(source)
       : "memory");
 }
 
 // Each thread that wrote a box calls this before it tells the thread that stores the box.
-__device__ inline void publish_box() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_box() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Closes a group of stores, and waits until all but the last kPending have read their boxes.
 template <int kPending>

@@ -27,7 +27,9 @@ __device__ inline uint64_t operand_at(uint32_t address, uint32_t panel_bytes = 1
   return kSwizzle128 | kEightRows | (panel_bytes / 16 << 16U | address % (1U << 18U) / 16);
 }
 
-__device__ inline uint64_t operand_after(uint64_t operand, int bytes) { return operand + bytes / 16; }
+__device__ inline uint64_t operand_after(uint64_t operand, int bytes) {
+  return operand + bytes / 16;
+}
 
 // Precedes products whose registers other instructions have written.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

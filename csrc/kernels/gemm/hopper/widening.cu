@@ -2,10 +2,7 @@
 //
 // Only the product's left operand can come from registers, so the weight is that one and tokens are
 // the columns. A block has 128 rows of the weight, 64 for each of two warpgroups, and one more warp
-// that loads. The blocks of a cluster split k, and add their sums in the order of their ranks. With
-// many tokens they also come in pairs, which have neighbouring rows and share the input's loads.
-#include <bit>
-
+// that loads. The blocks of a cluster split k, and add their sums in the order of their ranks.
 #include "kernels/fp8/fp8.cuh"
 #include "kernels/gemm/hopper/tma.cuh"
 #include "kernels/gemm/hopper/wgmma.cuh"
@@ -17,21 +14,20 @@ namespace {
 
 constexpr int kWeightRows = 2 * kProductRows;
 static_assert(kWeightRows == kScaleBlock, "a block meets one scale at a time");
-constexpr int kMultiplyingWarps = 2 * kGroupWarps;
 constexpr int kMostSplits = 8;
-
-// A token's float32 sums. The padding puts a warp's writes in different banks.
-constexpr int kSumsStride = kWeightRows + 4;
 
 // A stage has two boxes of the input: two panels of the same tokens, or one of each of two parts.
 struct TileForm {
-  int tokens, depth;
+  int tokens;
 
-  [[nodiscard]] constexpr int parts() const { return depth == kPanelWidth ? 2 : 1; }
-  [[nodiscard]] constexpr int stage_bytes() const { return depth * (2 * tokens + kWeightRows); }
+  constexpr explicit TileForm(int tokens) : tokens(tokens) {}
+
+  [[nodiscard]] constexpr int parts() const { return tokens > 128 ? 2 : 1; }
+  [[nodiscard]] constexpr int depth() const { return 2 * kPanelWidth / parts(); }
+  [[nodiscard]] constexpr int stage_bytes() const { return depth() * (2 * tokens + kWeightRows); }
   [[nodiscard]] constexpr int residents() const { return tokens <= 64 ? 2 : 1; }
 
-  // The widest needs more than an even share of registers, which only a whole warpgroup can give.
+  // The widest need more than an even share of registers, which only a whole warpgroup can give.
   [[nodiscard]] constexpr bool trades_registers() const { return tokens > 128; }
   [[nodiscard]] constexpr int threads() const {
     return 2 * kGroupThreads + (trades_registers() ? kGroupThreads : 32);
@@ -43,8 +39,7 @@ struct Widening {
   Decode args;
   int token_tiles;
   int part_tokens;  // the tokens are shared evenly, and the last parts move back to end with them
-  int pair, splits, stages;
-  Knobs knobs;
+  int splits, stages;
 };
 
 // Follows the stages.
@@ -52,7 +47,7 @@ struct Factors {
   float scale[kWeightRows], bias[kWeightRows];
 };
 
-template <typename T, int kTokens, int kDepth, bool kBlockScales>
+template <typename T, int kTokens, bool kBlockScales>
 class WideningBlock {
  public:
   __device__ WideningBlock(const Widening& gemm, uint8_t* shared)
@@ -60,13 +55,11 @@ class WideningBlock {
         args_(gemm.args),
         ring_(*reinterpret_cast<Ring*>(shared)),
         buffers_(shared + kBufferAlignment),
-        pair_(kTokens < 64 ? 1 : gemm.pair),
-        side_(static_cast<int>(blockIdx.x) % pair_),
-        split_(static_cast<int>(blockIdx.x) / pair_ % gemm.splits) {
+        split_(static_cast<int>(blockIdx.x) % gemm.splits) {
     // Clusters that share weights run side by side, so the later ones find them in L2.
-    const int cluster = static_cast<int>(blockIdx.x) / pair_ / gemm.splits;
+    const int cluster = static_cast<int>(blockIdx.x) / gemm.splits;
     first_part_ = cluster % gemm.token_tiles * kParts;
-    first_row_ = (cluster / gemm.token_tiles * pair_ + side_) * kWeightRows;
+    first_row_ = cluster / gemm.token_tiles * kWeightRows;
     const int steps = static_cast<int>(ceil_div(args_.k, kDepth));
     first_step_ = steps * split_ / gemm.splits;
     end_step_ = steps * (split_ + 1) / gemm.splits;
@@ -76,7 +69,7 @@ class WideningBlock {
     const int warp = warp_index();
     if (warp == kMultiplyingWarps && is_elected()) prepare();
     if (warp < kMultiplyingWarps) prefetch_weights();
-    pair_ == 1 ? __syncthreads() : sync_cluster();
+    __syncthreads();
     await_previous_kernel();
     if (warp >= kMultiplyingWarps) {
       if constexpr (kTradesRegisters) keep_few_registers();
@@ -101,7 +94,12 @@ class WideningBlock {
   }
 
  private:
-  static constexpr TileForm kForm{kTokens, kDepth};
+  static constexpr int kMultiplyingWarps = 2 * kGroupWarps;
+  static constexpr int kPrefetchedDepth = 256;  // more would get in the previous kernel's way
+  // A token's float32 sums. The padding puts a warp's writes in different banks.
+  static constexpr int kSumsStride = kWeightRows + 4;
+  static constexpr TileForm kForm{kTokens};
+  static constexpr int kDepth = kForm.depth();
   static constexpr int kParts = kForm.parts();
   static constexpr bool kTradesRegisters = kForm.trades_registers();
   static constexpr int kStageBytes = kForm.stage_bytes();
@@ -110,7 +108,7 @@ class WideningBlock {
   static constexpr int kProducts = kDepth / kProductDepth / 2;  // in half a stage
 
   [[nodiscard]] __device__ uint8_t* stage_at(int index) const {
-    return reinterpret_cast<uint8_t(*)[kStageBytes]>(buffers_)[index];
+    return reinterpret_cast<uint8_t (*)[kStageBytes]>(buffers_)[index];
   }
 
   [[nodiscard]] __device__ Factors& factors() const {
@@ -118,11 +116,11 @@ class WideningBlock {
   }
 
   [[nodiscard]] __device__ float* sums_of(int token) const {
-    return reinterpret_cast<float(*)[kSumsStride]>(buffers_)[token];
+    return reinterpret_cast<float (*)[kSumsStride]>(buffers_)[token];
   }
 
   __device__ void await_sums() const {
-    if (pair_ * gemm_.splits > 1) {
+    if (gemm_.splits > 1) {
       sync_cluster();
     } else {
       asm volatile("barrier.sync 2;" ::: "memory");
@@ -142,7 +140,7 @@ class WideningBlock {
   __device__ void prepare() {
     prefetch_map(gemm_.input);
     prefetch_map(gemm_.weight);
-    ring_.init(gemm_.stages, kMultiplyingWarps * pair_);
+    ring_.init(gemm_.stages, kMultiplyingWarps);
     Barrier::publish();
   }
 
@@ -150,14 +148,14 @@ class WideningBlock {
   __device__ void prefetch_weights() const {
     const int64_t row = first_row_ + threadIdx.x / 2;
     if (row >= args_.extent.columns) return;
-    const int64_t end = min(args_.k, min(int64_t{end_step_} * kDepth, first_step_ * kDepth + gemm_.knobs.prefetch));
+    const int64_t end = min(args_.k, min(int64_t{end_step_} * kDepth,
+                                         int64_t{first_step_} * kDepth + kPrefetchedDepth));
     const uint8_t* weights = static_cast<const uint8_t*>(args_.weight.data) + row * args_.weight.ld;
     for (int64_t k = int64_t{first_step_} * kDepth + threadIdx.x % 2 * 32; k < end; k += 64)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + k));
   }
 
   __device__ void load_operands() {
-    const auto blocks = static_cast<uint16_t>(pair_ == 1 ? 0 : 0b11 << 2 * split_);
     const int bytes = kWeightRows * kDepth + 2 * gemm_.part_tokens * kPanelRowBytes;
     Cursor stage{gemm_.stages};
 #pragma unroll 1
@@ -167,21 +165,12 @@ class WideningBlock {
       const uint32_t target = shared_address(stage_at(stage.index));
       const int k = step * kDepth;
       filled.arrive_expecting(bytes);
-      load_box(target + kInputBytes, gemm_.weight, {first_row_, k}, filled, gemm_.knobs.streamed);
+      load_box(target + kInputBytes, gemm_.weight, {first_row_, k}, filled, Reuse::kUnlikely);
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
-        if (pair_ > 1 && box != side_) continue;
         const Corner at{first_token_of(box % kParts), k + box / kParts * kPanelWidth};
-        load_box_for(blocks, target + box * kInputBytes / 2, gemm_.input, at, filled, gemm_.knobs.normal);
+        load_box(target + box * kInputBytes / 2, gemm_.input, at, filled);
       }
-    }
-  }
-
-  __device__ void release(int stage) const {
-    if (pair_ == 1) {
-      ring_.used[stage].arrive_as_warp();
-    } else if (lane_index() < 2) {
-      ring_.used[stage].arrive_in_block(2 * split_ + lane_index());
     }
   }
 
@@ -191,7 +180,8 @@ class WideningBlock {
     T biases[kWeightRows / 32];
 #pragma unroll
     for (int i = 0; i < kWeightRows / 32; ++i) {
-      const int64_t row = min(int64_t{first_row_ + 32 * i + lane_index()}, args_.extent.columns - 1);
+      const int64_t row =
+          min(int64_t{first_row_ + 32 * i + lane_index()}, args_.extent.columns - 1);
       scales[i] = kBlockScales ? 1 : scale_at(args_.scales, row, 0);
       biases[i] = bias == nullptr ? T{} : bias[row];
     }
@@ -260,7 +250,7 @@ class WideningBlock {
       const uint8_t* buffer = stage_at(stage.index);
       ring_.await_filled(stage);
       multiply_half(sums, weights[0], buffer, place, 0, scale);
-      if (done > 0) release(previous);
+      if (done > 0) ring_.used[previous].arrive_as_warp();
       multiply_half(sums, weights[1], buffer, place, 1, scale);
       previous = stage.index;
     }
@@ -280,7 +270,7 @@ class WideningBlock {
     float4 parts[kMostSplits] = {};
 #pragma unroll
     for (int rank = 0; rank < kMostSplits; ++rank) {
-      if (rank < gemm_.splits) parts[rank] = read_in_block(shared_address(own), rank * pair_ + side_);
+      if (rank < gemm_.splits) parts[rank] = read_in_block(shared_address(own), rank);
     }
     float4 sum{};
 #pragma unroll
@@ -307,8 +297,8 @@ class WideningBlock {
       if (token < (first_part_ + part) * gemm_.part_tokens) continue;  // an earlier part has it
       const uint2 pairs{pack<T>(sum.x * scale.x + bias.x, sum.y * scale.y + bias.y),
                         pack<T>(sum.z * scale.z + bias.z, sum.w * scale.w + bias.w)};
-      uint16_t* out = static_cast<uint16_t*>(args_.out.data) +
-                      token * args_.out.ld + first_row_ + column;
+      uint16_t* out =
+          static_cast<uint16_t*>(args_.out.data) + token * args_.out.ld + first_row_ + column;
       if (whole) {
         *reinterpret_cast<uint2*>(out) = pairs;
         continue;
@@ -324,40 +314,40 @@ class WideningBlock {
   const Decode& args_;
   Ring& ring_;
   uint8_t* buffers_;
-  int pair_, side_, split_;
+  int split_;
   int first_part_, first_row_, first_step_, end_step_;
 };
 
-template <typename T, int kTokens, int kDepth, bool kBlockScales>
-__global__ void __launch_bounds__(TileForm{kTokens, kDepth}.threads(), TileForm{kTokens, kDepth}.residents())
+template <typename T, int kTokens, bool kBlockScales>
+__global__ void __launch_bounds__(TileForm(kTokens).threads(), TileForm(kTokens).residents())
     widening_kernel(const __grid_constant__ Widening gemm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  WideningBlock<T, kTokens, kDepth, kBlockScales>(gemm, dynamic_shared()).run();
+  WideningBlock<T, kTokens, kBlockScales>(gemm, dynamic_shared()).run();
 #endif
 }
-
-struct Split {
-  TileForm form;
-  int pair, splits, stages;
-};
 
 template <typename T, bool kBlockScales>
 auto kernel_for(TileForm form) {
   switch (form.tokens) {
     case 16:
-      return widening_kernel<T, 16, 128, kBlockScales>;
+      return widening_kernel<T, 16, kBlockScales>;
     case 32:
-      return widening_kernel<T, 32, 128, kBlockScales>;
+      return widening_kernel<T, 32, kBlockScales>;
     case 64:
-      return widening_kernel<T, 64, 128, kBlockScales>;
+      return widening_kernel<T, 64, kBlockScales>;
     case 128:
-      return form.depth == 64 ? widening_kernel<T, 128, 64, kBlockScales> : widening_kernel<T, 128, 128, kBlockScales>;
+      return widening_kernel<T, 128, kBlockScales>;
     case 208:
-      return widening_kernel<T, 208, 64, kBlockScales>;
+      return widening_kernel<T, 208, kBlockScales>;
     default:
-      return widening_kernel<T, 256, 64, kBlockScales>;
+      return widening_kernel<T, 256, kBlockScales>;
   }
 }
+
+struct Split {
+  TileForm form;
+  int splits, stages;
+};
 
 template <typename T>
 cudaError_t run(const Decode& args, const Split& split, const Queue& queue) {
@@ -368,41 +358,64 @@ cudaError_t run(const Decode& args, const Split& split, const Queue& queue) {
   Mapper mapper;
   const Widening gemm{
       mapper.map(args.input, {out.rows, args.k}, {part_tokens, kPanelWidth}),
-      mapper.map(args.weight, {out.columns, args.k}, {kWeightRows, form.depth}, 1),
+      mapper.map(args.weight, {out.columns, args.k}, {kWeightRows, form.depth()}, 1),
       args,
       static_cast<int>(token_tiles),
       static_cast<int>(part_tokens),
-      split.pair,
       split.splits,
-      split.stages, knobs};
+      split.stages};
   if (mapper.status() != cudaSuccess) return mapper.status();
-  const auto kernel = args.has_block_scales() ? kernel_for<T, true>(form) : kernel_for<T, false>(form);
+  const auto kernel =
+      args.has_block_scales() ? kernel_for<T, true>(form) : kernel_for<T, false>(form);
   return launch_clusters(
       reinterpret_cast<const void*>(kernel),
-      {token_tiles * ceil_div(out.columns, kWeightRows) * split.splits, split.pair * split.splits, form.threads(),
-       split.stages * form.stage_bytes() + static_cast<int>(sizeof(Factors))},
+      {token_tiles * ceil_div(out.columns, kWeightRows) * split.splits, split.splits,
+       form.threads(), split.stages * form.stage_bytes() + static_cast<int>(sizeof(Factors))},
       queue, &gemm);
 }
 
+// The constants are fitted to an H100, over the layer sizes of models from 0.6 to 70 billion
+// weights.
 Split split_for(const Decode& args, bool may_split, const Queue& queue) {
-  const int tokens = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(args.extent.rows, 16, 256))));
-  const TileForm form{tokens, tokens == 256 ? 64 : 128};
-  const int64_t row_tiles = ceil_div(args.extent.columns, kWeightRows);
-  const int64_t tiles = ceil_div(args.extent.rows, tokens) * row_tiles;
-  const int pair = tokens >= 128 && row_tiles % 2 == 0 ? 2 : 1;
-  const int64_t splits = may_split ? std::min({form.residents() * queue.multiprocessors * 85 / 100 / tiles, args.k / 256, int64_t{kMostSplits / pair}}) : 1;
-  const int stages = (kMostBufferBytes / form.residents() - 2048) / form.stage_bytes();
-  return {form, pair, static_cast<int>(std::max<int64_t>(splits, 1)), stages};
+  const int64_t rows = args.extent.rows;
+  const int64_t most_splits = may_split ? std::clamp<int64_t>(args.k / 256, 1, kMostSplits) : 1;
+  Split best{TileForm(0), 0, 0};
+  double least = std::numeric_limits<double>::infinity();
+  for (const int tokens : {16, 32, 64, 128, 208, 256}) {
+    // A tile that is half empty never wins, nor one so small that weights are widened many times.
+    if (tokens > 16 && tokens >= 2 * rows) break;
+    if (tokens * (tokens < 64 ? 2 : 4) < std::min<int64_t>(rows, 512)) continue;
+    const TileForm form(tokens);
+    const int64_t tiles = ceil_div(rows, tokens) * ceil_div(args.extent.columns, kWeightRows);
+    for (int splits = 1; splits <= most_splits; ++splits) {
+      // Clusters of more than two do not fill the GPU's groups of multiprocessors.
+      const int usable = std::max(1, queue.multiprocessors * (splits > 2 ? 4 : 5) / 5);
+      const int64_t load = ceil_div(tiles * splits, usable);
+      if (splits > 1 && load > form.residents()) continue;
+      // Two blocks on one multiprocessor take less than twice as long as one.
+      const double turns =
+          load > 1 && form.residents() == 2
+              ? static_cast<double>(ceil_div(load, 2)) * (tokens < 64 ? 1.85 : 1.55)
+              : static_cast<double>(load);
+      const double cost = turns * ((tokens + 128.0) * static_cast<double>(args.k) / splits +
+                                   1500.0 * (tokens + 20));
+      if (cost >= least) continue;
+      least = cost;
+      // With room for two, the blocks of clusters of three crowd on some multiprocessors.
+      const int residents = splits == 3 && load == 1 ? 1 : form.residents();
+      best = {form, splits,
+              (kMostBufferBytes / residents - 2 * kBufferAlignment) / form.stage_bytes()};
+    }
+  }
+  return best;
 }
 
 }  // namespace
 
-#ifndef HARNESS
 cudaError_t widening_gemm(const Decode& args, bool may_split, const Queue& queue) {
   const Split split = split_for(args, may_split, queue);
   return args.extent.dtype == Dtype::kHalf ? run<__half>(args, split, queue)
                                            : run<__nv_bfloat16>(args, split, queue);
 }
-#endif
 
 }  // namespace ltmatmul::kernels::hopper
