@@ -17,14 +17,6 @@ constexpr int kTokens = 8;
 constexpr int kWarpRows = 16;
 constexpr int kSpan = kScaleBlock;  // of k
 
-template <typename T>
-__device__ unsigned widen(unsigned two_bytes) {
-  const __half2 pair = pair_from_fp8(two_bytes, false);
-  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
-  const float2 wide = __half22float2(pair);
-  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
-
 // A lane's share of a span: of its two rows of the weight, and of its token.
 template <typename T, typename Weight>
 class Share {

@@ -5,6 +5,7 @@
 #include <cuda_fp8.h>
 
 #include <cfloat>
+#include <type_traits>
 
 #include "kernels/fp8/fp8_kernels.h"
 
@@ -52,6 +53,15 @@ __device__ inline __half2 pair_from_fp8(unsigned bits, bool e5m2) {
   const auto pair = static_cast<__nv_fp8x2_storage_t>(bits);
   return e5m2 ? __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E5M2)
               : __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
+}
+
+// Two e4m3 values as a pair of 16-bit ones.
+template <typename T>
+__device__ unsigned widen(unsigned two_bytes) {
+  const __half2 pair = pair_from_fp8(two_bytes, false);
+  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
+  const float2 wide = __half22float2(pair);
+  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
 }
 
 }  // namespace ltmatmul::kernels

@@ -34,14 +34,6 @@ constexpr int kStripBytes = kWarpRows * kHalfColumns * 2;
 constexpr int kBufferBytes = kStages * kStageBytes + 2 * kGroupWarps * kStripBytes;
 static_assert(kBufferBytes <= kMostBufferBytes);
 
-constexpr uint64_t kNormal = 0x1000000000000000;
-
-template <typename T, bool kRowsAlongM, bool kRowsAlongN, int kCount>
-__device__ void multiply_add_wide(float (&sums)[kCount], uint64_t a, uint64_t b) {
-  LT_PRODUCT(256, 128, "%128, %129, 1, 1, 1, %130, %131", "l"(a), "l"(b), "n"(kRowsAlongM ? 1 : 0),
-             "n"(kRowsAlongN ? 1 : 0))
-}
-
 // The rows of both operands run along k, or those of b alone do not, or neither's do. In the last,
 // the groups divide k and each has a result of its own.
 enum class Form : uint8_t { kPlain, kTransposed, kOuter };
@@ -250,12 +242,12 @@ class GroupedBlock {
       filled.arrive_expecting(kStageBytes);
 #pragma unroll
       for (int i = 0; i < kPanelsOfA; ++i)
-        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled,
-                 kNormal);
+        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth},
+                 filled);
 #pragma unroll 1
       for (int i = rank(); i < kPanelsOfB; i += gemm_.cluster) {
         load_box_for(blocks, b + i * kPanelBytes, gemm_.b,
-                     {tile.start + k, tile.column + i * kPanelWidth}, filled, kNormal);
+                     {tile.start + k, tile.column + i * kPanelWidth}, filled);
       }
     } else {
       const int panels = tile.end_row - tile.row > kProductRows ? kPanelsOfA : 1;
@@ -263,15 +255,15 @@ class GroupedBlock {
       filled.arrive_expecting((panels + kPanelsOfB) * kPanelBytes);
 #pragma unroll 1
       for (int i = rank(); i < panels; i += gemm_.cluster)
-        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k}, filled,
-                     kNormal);
+        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k},
+                     filled);
       if constexpr (kForm == Form::kPlain) {
-        load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled, kNormal);
+        load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled);
       } else {
 #pragma unroll
         for (int i = 0; i < kPanelsOfB; ++i) {
           load_box(b + i * kPanelBytes, gemm_.b,
-                   {matrix * gemm_.depth + k, tile.column + i * kPanelWidth}, filled, kNormal);
+                   {matrix * gemm_.depth + k, tile.column + i * kPanelWidth}, filled);
         }
       }
     }
@@ -336,7 +328,7 @@ class GroupedBlock {
                      : operand_after(operand_at(address, kPanelBytes),
                                      i * kProductDepth * kPanelRowBytes);
     };
-    multiply_add_wide<T, kForm == Form::kOuter, kForm != Form::kPlain>(
+    multiply_add<T, kForm != Form::kPlain, kForm == Form::kOuter>(
         sums, operand(stage + half * kPanelBytes, kForm != Form::kOuter),
         operand(stage + kPanelsOfA * kPanelBytes, kForm == Form::kPlain));
   }
