@@ -29,14 +29,6 @@ static_assert(kSpan == kScaleBlock && kScaleBlock % kWeightRows == 0, "a span ha
 using Stage = uint4[kWeightRows][8];
 constexpr size_t kSharedBytes = sizeof(Stage) * kStages * kWarps;
 
-template <typename T>
-__device__ unsigned widen(unsigned two_bytes) {
-  const __half2 pair = pair_from_fp8(two_bytes, false);
-  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
-  const float2 wide = __half22float2(pair);
-  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
-
 // Four weights of each of two rows, times four inputs.
 template <typename T>
 __device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
@@ -68,10 +60,14 @@ class Warp {
 
   // Rows and tokens past the end repeat the last one, and their sums are dropped.
   __device__ Warp(const Decode& args, int64_t first_row, int64_t first_token)
-      : k_(args.k), lane_(threadIdx.x % 32), scales_(&scale_at(args.scales, first_row, 0)), scale_stride_(args.scales.block_stride) {
+      : k_(args.k),
+        lane_(threadIdx.x % 32),
+        scales_(&scale_at(args.scales, first_row, 0)),
+        scale_stride_(args.scales.block_stride) {
     ld_ = args.weight.ld;
     weights_ = static_cast<const uint8_t*>(args.weight.data) + first_row * ld_;
-    last_row_ = static_cast<unsigned>(min(args.extent.columns - first_row, int64_t{kWeightRows}) - 1);
+    last_row_ =
+        static_cast<unsigned>(min(args.extent.columns - first_row, int64_t{kWeightRows}) - 1);
 #pragma unroll
     for (int64_t i = 0; i < kTokenTiles; ++i) {
       const int64_t token = min(first_token + 8 * i + lane_ / 4, args.extent.rows - 1);

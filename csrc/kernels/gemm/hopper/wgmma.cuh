@@ -27,7 +27,9 @@ __device__ inline uint64_t operand_at(uint32_t address, uint32_t panel_bytes = 1
   return kSwizzle128 | kEightRows | (panel_bytes / 16 << 16U | address % (1U << 18U) / 16);
 }
 
-__device__ inline uint64_t operand_after(uint64_t operand, int bytes) { return operand + bytes / 16; }
+__device__ inline uint64_t operand_after(uint64_t operand, int bytes) {
+  return operand + bytes / 16;
+}
 
 // Precedes products whose registers other instructions have written.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -98,13 +100,14 @@ __device__ void pin(uint32_t (&words)[kCount]) {
     LT_TYPED_PRODUCT("bf16", n, count, __VA_ARGS__);                            \
   }
 
-// With both operands in shared memory. kRowsAlongN describes b.
-template <typename T, bool kRowsAlongN, int kCount>
+// With both operands in shared memory. kRowsAlongN describes b, and kRowsAlongM describes a.
+template <typename T, bool kRowsAlongN, bool kRowsAlongM = false, int kCount>
 __device__ void multiply_add(float (&sums)[kCount], uint64_t a, uint64_t b) {
-  static_assert(kCount == 64 || kCount == 96);
-#define LT_INPUTS "l"(a), "l"(b), "n"(kRowsAlongN ? 1 : 0)
-  LT_PRODUCT(128, 64, "%64, %65, 1, 1, 1, 0, %66", LT_INPUTS)
-  LT_PRODUCT(192, 96, "%96, %97, 1, 1, 1, 0, %98", LT_INPUTS)
+  static_assert(kCount == 64 || kCount == 96 || kCount == 128);
+#define LT_INPUTS "l"(a), "l"(b), "n"(kRowsAlongM ? 1 : 0), "n"(kRowsAlongN ? 1 : 0)
+  LT_PRODUCT(128, 64, "%64, %65, 1, 1, 1, %66, %67", LT_INPUTS)
+  LT_PRODUCT(192, 96, "%96, %97, 1, 1, 1, %98, %99", LT_INPUTS)
+  LT_PRODUCT(256, 128, "%128, %129, 1, 1, 1, %130, %131", LT_INPUTS)
 #undef LT_INPUTS
 }
 
