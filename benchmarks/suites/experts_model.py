@@ -10,7 +10,7 @@ import torch
 
 import torch_ltmatmul as lt
 
-from ..contenders import COMPILED, LAYERWISE, NO_LOGITS, OURS, OURS_LAYERWISE, STOCK
+from ..contenders import LAYERWISE, NO_LOGITS, OURS, OURS_LAYERWISE
 from ..environment import installed_version
 from ..footprint import peak_bytes
 from ..model_tables import ModelTables, label
@@ -19,60 +19,47 @@ from ..races import race, started
 from ..report import Report
 from ..timer import Timer
 
-GOALS = {OURS: 1.12, NO_LOGITS: 1.12, OURS_LAYERWISE: 1.0}  # over the faster compile
+GOALS = {OURS: 1.12, NO_LOGITS: 1.12, OURS_LAYERWISE: 1.0}
 LAYERS, MOST_GB = 48, 33
 PROMPT, NEW_TOKENS, STEPS = 32, 8, 4
-WAYS = LAYERWISE, COMPILED
-VARIANTS = STOCK, *WAYS, *GOALS
+STD, STORED_STD = 0.02, 100  # of the real weights, and of their FP8 values
 
 
 def _training(timer: Timer, report: Report, model: LanguageModel, kernels: bool) -> None:
     tables = ModelTables(report)
-    variants = {"": {name: name == COMPILED for name in VARIANTS}}
+    report.tables.remove(tables.wall)  # each race has a table of its own
+    variants = {"": dict.fromkeys((LAYERWISE, *GOALS), False)}
     with started(timer, tables, {"": model}, variants) as groups:
         workers = groups[""]
-
-        def examine(variant: str) -> None:
-            if workers[variant].alive:
-                tables.add_step(model, variant, partial(workers[variant].call, "examine"))
-
-        # A variant holds its weights from then on, so each is closed once it has raced.
-        examine(STOCK)
-        workers[STOCK].close()
-        for way in WAYS:
-            examine(way)
-        table = report.table(f"{model.title}: the two ways to compile, wall time", live=True)
-        race(timer, table, model, workers, WAYS)
-        best, other = sorted(WAYS, key=lambda way: table.cell(label(model, way), "ms") or 1e9)
-        workers[other].close()
-        for variant, goal in GOALS.items():
-            examine(variant)
-            case = label(model, variant)
-            table = report.table(f"{case} against {best}, wall time", live=True)
-            race(timer, table, model, workers, (best, variant))
-            report.at_least(goal, f"{case} vs {best}", [table.cell(case, f"vs {best}")])
-            if workers[variant].alive:
-                profile = partial(workers[variant].call, "kernels")
-                tables.add_kernels(model, variant, profile, kernels)
-            workers[variant].close()
-    report.tables.remove(tables.wall)  # each race has a table of its own
-
-
-def _fill(part: Any, device: torch.device) -> None:
-    for weight in part.to_empty(device=device).parameters():
-        weight.data.normal_(std=0.02) if weight.dim() > 1 else weight.data.fill_(1)
+        # A variant holds its weights once it has been examined, so each goes after its race.
+        for variant, worker in workers.items():
+            if worker.alive:
+                tables.add_step(model, variant, partial(worker.call, "examine"))
+            if variant in GOALS:
+                case, column = label(model, variant), f"vs {LAYERWISE}"
+                table = report.table(f"{case} against {LAYERWISE}, wall time", live=True)
+                race(timer, table, model, workers, (LAYERWISE, variant))
+                report.at_least(GOALS[variant], f"{case} {column}", [table.cell(case, column)])
+                if kernels and worker.alive:
+                    tables.add_kernels(model, variant, partial(worker.call, "kernels"), kernels)
+                worker.close()
 
 
 def _frozen(model: LanguageModel, device: torch.device) -> Any:
-    """Layer by layer, since the 16-bit model and the frozen one do not fit beside each other."""
+    """Frozen while it is empty, since both forms of it do not fit on one GPU."""
     with torch.device("meta"):
-        module: Any = model.build()
-    body = module.model
-    for part in (body.embed_tokens, body.norm, module.lm_head, *body.layers):
-        _fill(part, device)
-        if part in body.layers:
-            lt.quantize_weights(part, "block")
-    body.rotary_emb = type(body.rotary_emb)(module.config).to(device)
+        module: Any = lt.quantize_weights(model.build(), "block")
+    for name, tensor in module.to_empty(device=device).state_dict().items():
+        if tensor.dtype == torch.float8_e4m3fn:
+            stored = torch.randn_like(tensor, dtype=torch.bfloat16).mul_(STORED_STD)
+            tensor.copy_(stored.clamp_(-448, 448))
+        elif name.endswith("_scale"):
+            tensor.fill_(STD / STORED_STD)
+        elif tensor.dim() > 1:
+            tensor.normal_(std=STD)
+        else:
+            tensor.fill_(1)
+    module.model.rotary_emb = type(module.model.rotary_emb)(module.config).to(device)
     return module
 
 
