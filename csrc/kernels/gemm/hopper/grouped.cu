@@ -32,7 +32,7 @@ constexpr int kWarpRows = kProductRows / kGroupWarps;
 constexpr int kHalfColumns = kColumns / 2;
 constexpr int kStripBytes = kWarpRows * kHalfColumns * 2;
 constexpr int kBufferBytes = kStages * kStageBytes + 2 * kGroupWarps * kStripBytes;
-static_assert(kBufferBytes <= kMostBufferBytes);
+static_assert(kBufferBytes <= kMostBufferBytes && kDepth % kProductDepth == 0);
 
 // The rows of both operands run along k, or those of b alone do not, or neither's do. In the last,
 // the groups divide k and each has a result of its own.
