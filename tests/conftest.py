@@ -1,6 +1,7 @@
 """The `gpu` marker, the `device` fixture, and the state that every test starts from."""
 
 import contextlib
+import gc
 import os
 import tempfile
 from collections import Counter, defaultdict
@@ -63,6 +64,13 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def settled_heap():
+    """Imports and collected tests leave millions of objects, which each walk of the heap visits."""
+    gc.collect()
+    gc.freeze()
 
 
 @contextlib.contextmanager
