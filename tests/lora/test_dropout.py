@@ -76,6 +76,22 @@ def test_a_checkpoint_recomputes_the_same_masks(device, kind, reentrant, trained
     torch.testing.assert_close(actual, step(lambda fn, input: fn(input)))
 
 
+def test_a_compiled_checkpoint_recomputes_the_same_masks(device):
+    def squares(input):
+        return lt.lora_linear(input, 0 * eye, None, eye, eye, dropout=0.5).square()
+
+    torch.compiler.reset()
+    eye, ones = torch.eye(16, device=device), torch.ones(8, 16, device=device, requires_grad=True)
+    compiled = torch.compile(
+        lambda input: checkpoint(squares, input, use_reentrant=False),
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    first, second = compiled(ones), compiled(ones)
+    assert not first.equal(second)
+    assert_equal(torch.autograd.grad(first.sum(), ones)[0], 2 * first.detach())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["linear", BLOCKS[1]])
 def test_each_replay_of_a_graph_draws_new_masks(kind):

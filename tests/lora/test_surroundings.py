@@ -30,6 +30,16 @@ def as_function(case, names, run=Case.ours):
     return lambda *tensors: run(case.with_tensors(dict(zip(names, tensors, strict=True))))
 
 
+@pytest.mark.parametrize("kind", ["gated_mlp", "packed_gated_mlp"])
+@pytest.mark.parametrize("rank", [8, 72])
+def test_backward_ignores_an_autocast_around_it(device, kind, rank):
+    case, leaves = make_case(kind, device, torch.float16, ranks=rank).training()
+    gradients = partial(torch.autograd.grad, case.ours().sum(), list(leaves.values()))
+    expected = gradients(retain_graph=True)
+    with torch.autocast(device, BF16):
+        assert_equal(gradients(), expected)
+
+
 @each_kind
 def test_second_derivatives_keep_the_masks(device, kind):
     def seeded(case):
@@ -102,6 +112,13 @@ def test_a_subclass_gets_stock_ops(device, kind, name):
     case = make_case(kind, device, FP64, residual=True, gate_first=False)
     out = case.with_tensors({name: case.tensors()[name].as_subclass(Foreign)}).ours()
     torch.testing.assert_close(out.as_subclass(torch.Tensor), case.stock())
+
+
+@pytest.mark.parametrize("name", ["lora_b0", "weight1"])
+def test_with_a_subclass_a_single_row_does_not_broadcast(name):
+    case = make_case("gated_mlp", "cpu", ranks=(8, None, 8), bias=False)
+    row = case.tensors()[name][:1].as_subclass(Foreign)
+    assert_refused(case.with_tensors({name: row}).ours, str(list(row.shape)), "[40, 24]")
 
 
 @layer_and_block

@@ -127,6 +127,18 @@ def test_fp8_bases(device, kind, scaling, frozen):
     check_case(case.frozen(scaling) if frozen else case.with_layers(scaling=scaling), autocast=BF16)
 
 
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@each_route
+def test_a_frozen_base_with_ragged_sizes_and_dropout(device, scaling, rank):
+    case = make_case("gated_mlp", device, FP32, k=21, hidden=56, ranks=rank, dropout=0.2)
+    check_case(case.frozen(scaling), autocast=FP16)
+
+
+def test_a_float32_base_trains_under_autocast(device):
+    case = make_case("gated_mlp", device, FP32, dropout=0.2)
+    check_case(case, trained=case.names(("weight", "bias", "lora")), autocast=BF16)
+
+
 def test_a_static_input_scale_is_used(device):
     case = make_case("linear", device, k=32, hidden=48).frozen("tensor")
     case = case.with_layers(input_scale=torch.full((1,), 1e-3, device=device))  # it saturates

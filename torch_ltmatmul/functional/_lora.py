@@ -62,6 +62,11 @@ def _unfused_layer(input: Tensor, layer: LoraLayer) -> Tensor:
         return out
     if a is None or b is None:
         raise ValueError(f"an adapter needs both factors, but lora_{'ab'[b is None]} is None")
+    if a.dim() != 2 or b.shape != (out.shape[-1], a.shape[0]):  # the sum would broadcast
+        raise RuntimeError(
+            "lora_a [r, K], lora_b [N, r] and weight [N, K] do not match: "
+            f"got {list(a.shape)}, {list(b.shape)} and {list(weight.shape)}"
+        )
     kept = F.dropout(input.to(a.dtype), dropout) if dropout else input.to(a.dtype)
     return (out + linear(linear(kept, a) * alpha, b)).to(out.dtype)
 
@@ -117,6 +122,11 @@ def _unfused_block(
     check_choice("op", op, tuple(_LAYER_COUNTS))
     if len(layers) != _LAYER_COUNTS[op]:
         raise ValueError(f"{op} has {_LAYER_COUNTS[op]} layers, but got {len(layers)}")
+    if op == "gated_mlp" and layers[0][0].shape != layers[1][0].shape:
+        raise RuntimeError(
+            "the gate and up weights must have the same sizes, "
+            f"but got {list(layers[0][0].shape)} and {list(layers[1][0].shape)}"
+        )
     outputs = [_unfused_layer(input, layer) for layer in layers[:-1]]
     if op == "packed_gated_mlp":
         width = layers[-1][0].shape[-1]

@@ -99,7 +99,6 @@ WantedGradients wanted_by(AutogradContext* ctx, const LoraCall& call) {
 LoraGradients composed_backward(AutogradContext* ctx, LoraCall call, const Tensor& grad) {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode tracking(true);
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   LoraGradients grads;
   variable_list sources;
   std::vector<Tensor*> targets;
@@ -133,6 +132,7 @@ struct LoraFunction : torch::autograd::Function<LoraFunction> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     Saved saved(ctx);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     LoraGradients results;
     if (needs_composition(grads)) {
       results = composed_backward(ctx, saved.call, grads[0]);

@@ -5,7 +5,6 @@
 #include <ATen/ops/randint.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "common/lora.h"
 #include "ops/core/activations.h"
