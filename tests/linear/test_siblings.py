@@ -74,6 +74,12 @@ def changing_the_input(qkv, x):
     return [q, qkv[1](x)]
 
 
+def cutting_the_history(qkv, x):
+    q = qkv[0](x)
+    x.detach_().requires_grad_()
+    return [q, qkv[1](x)]
+
+
 def leaving_autocast(qkv, x):
     q = qkv[0](x)
     with torch.autocast(x.device.type, enabled=False):
@@ -100,6 +106,7 @@ def without_gradients(qkv, x):
     "body",
     [
         changing_the_input,
+        cutting_the_history,
         leaving_autocast,
         with_another_input,
         with_a_checkpoint,

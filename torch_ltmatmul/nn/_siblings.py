@@ -18,7 +18,7 @@ _PARAMETERS = nn.Parameter, Tensor, type(None)
 
 
 class _Scope(threading.local):
-    # The last layer's input, that input's version with the layer's scaling, and what it hands on.
+    # The last layer's input, what else the next must have in common, and what it hands on.
     last: tuple[Tensor | None, object, Sequence[Tensor]] | None = None
 
 
@@ -45,7 +45,7 @@ def sibling_linear(
         return None
     if type(weight) not in _PARAMETERS or type(bias) not in _PARAMETERS:
         return None
-    key = version_of(input), scaling
+    key = version_of(input), input.grad_fn, scaling
     handed = last[2] if last[0] is input and last[1] == key else ()
     results: list[Tensor] = _sibling_linear(input, weight, bias, scaling, handed)
     if not results:
