@@ -28,10 +28,10 @@ template <int kRank, bool kBackward>
 struct Shared {
   static constexpr int kOperands = kBackward ? 3 : 2;
   static constexpr int kRowSums = kBackward ? 2 : 1;
-  static constexpr int kStages = 1;
   static constexpr int kBlocks = kRank <= 16 || !kBackward ? 2 : 1;  // on an SM at once
 
-  uint4 ring[kStages][kOperands][2][kThreads];  // each thread has slots of its own
+  // Each thread has slots of its own. Loading two steps ahead is no faster on an H100.
+  uint4 next[kOperands][2][kThreads];
   uint16_t factors[3][kRank][kColumns + kSkew];
 
   // Steps take turns with two of each, so that one barrier a step is enough.
@@ -106,32 +106,27 @@ class Walk {
   }
 
   __device__ void run() {
-#pragma unroll
-    for (int i = 0; i < S::kStages; ++i) {
-      if (!is_gated()) fill_with_ones(i);
-      start_copy(i, first_row_ + i * kStep);
-    }
+    if (!is_gated()) fill_with_ones();
+    start_copy(first_row_);
     const MaskBits mask(args_.mask, args_.extent.columns);
     const Lows first_lows = load_lows(first_row_);
     load_factors();
     store_lows(first_lows, turn_);
     __syncthreads();
 
-    int stage = 0;
     for (unsigned row = first_row_; row < end_row_; row += kStep) {
       const Lows next_lows = load_lows(row + kStep);
       Packed results[S::kRowSums];
       if constexpr (kBackward) {
-        backward(stage, row, mask, results);
+        backward(row, mask, results);
       } else {
-        forward(stage, row, mask, results[0]);
+        forward(row, mask, results[0]);
       }
 #pragma unroll
       for (int i = 0; i < S::kRowSums; ++i) sum_over_columns(i, results[i]);
       store_lows(next_lows, 1 - turn_);
       __syncthreads();
       write_low_parts(row);
-      stage = (stage + 1) % S::kStages;
       turn_ = 1 - turn_;
     }
     __pipeline_wait_prior(0);
@@ -159,17 +154,17 @@ class Walk {
     return row < end_row_ && column_ < static_cast<unsigned>(args_.extent.columns);
   }
 
-  __device__ void fill_with_ones(int stage) {
+  __device__ void fill_with_ones() {
     const unsigned ones = rounded_pair<T>({1, 1});
-    for (auto& slots : shared_.ring[stage][kUp]) slots[threadIdx.x] = {ones, ones, ones, ones};
+    for (auto& slots : shared_.next[kUp]) slots[threadIdx.x] = {ones, ones, ones, ones};
   }
 
-  __device__ void start_copy(int stage, unsigned first_row) {
+  __device__ void start_copy(unsigned first_row) {
 #pragma unroll
     for (int i = 0; i < 2 * S::kOperands; ++i) {
       if (i / 2 == kUp && !is_gated()) continue;
       const unsigned row = first_row + i % 2 * 8 + lane_ / 4;
-      start_copy_if(is_inside(row), &shared_.ring[stage][i / 2][i % 2][threadIdx.x],
+      start_copy_if(is_inside(row), &shared_.next[i / 2][i % 2][threadIdx.x],
                     element<T>(operand(i / 2), row, column_));
     }
     __pipeline_commit();
@@ -186,10 +181,10 @@ class Walk {
     return kept;
   }
 
-  __device__ void unpack(Values& values, int stage, int side) const {
+  __device__ void unpack(Values& values, int side) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Chunk<T, true> chunk{{shared_.ring[stage][side][half][threadIdx.x]}};
+      const Chunk<T, true> chunk{{shared_.next[side][half][threadIdx.x]}};
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) values[i / 2][2 * half + i % 2] = chunk[i];
     }
@@ -349,20 +344,20 @@ class Walk {
     }
   }
 
-  // The stage's slots are free after this, and start to fill again.
-  __device__ void adapted(Values& gate, Values& up, int stage, unsigned row) {
-    unpack(gate, stage, kGate);
-    unpack(up, stage, kUp);
-    start_copy(stage, row + S::kStages * kStep);
+  // The thread's slots are free after this, and start to fill again.
+  __device__ void adapted(Values& gate, Values& up, unsigned row) {
+    unpack(gate, kGate);
+    unpack(up, kUp);
+    start_copy(row + kStep);
     add_adapter(gate, kGate);
     add_adapter(up, kUp);
   }
 
-  __device__ void forward(int stage, unsigned row, const MaskBits& mask, Packed& hidden) {
+  __device__ void forward(unsigned row, const MaskBits& mask, Packed& hidden) {
     Values gate;
     Values up;
-    __pipeline_wait_prior(S::kStages - 1);
-    adapted(gate, up, stage, row);
+    __pipeline_wait_prior(0);
+    adapted(gate, up, row);
     with_activation<T>(args_.activation, [&]<typename F>() {
       for_each_value([&](int pair, int i) { up[pair][i] *= F::value(gate[pair][i]); });
     });
@@ -371,7 +366,7 @@ class Walk {
     if (drops()) hidden = masked(hidden, kept_at(mask, row));
   }
 
-  __device__ void backward(int stage, unsigned row, const MaskBits& mask, Packed* grads) {
+  __device__ void backward(unsigned row, const MaskBits& mask, Packed* grads) {
     Values grad = {};
     add_adapter(grad, kLast);
     unsigned bits = 0;  // the mask in one register, until it is needed again
@@ -385,10 +380,10 @@ class Walk {
     }
     Values gate;
     Values up;
-    __pipeline_wait_prior(S::kStages - 1);
-    unpack(up, stage, kLast);
+    __pipeline_wait_prior(0);
+    unpack(up, kLast);
     for_each_value([&](int pair, int i) { grad[pair][i] += up[pair][i]; });
-    adapted(gate, up, stage, row);
+    adapted(gate, up, row);
 
     // In place, the three become the gradient of gate, the hidden layer and the gradient of up.
     with_activation<T>(args_.activation, [&]<typename F>() {
