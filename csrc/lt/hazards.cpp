@@ -54,7 +54,8 @@ bool misreads_inputs(const Problem& problem) {
 // any sign is enough: a variable of MPS's, or the pipe that clients look for without one.
 bool may_be_mps_client() {
   static const bool has_default_pipe = access("/tmp/nvidia-mps/control", F_OK) == 0;
-  for (char** variable = environ; variable != nullptr && *variable != nullptr; ++variable) {
+  for (const char* const* variable = environ; variable != nullptr && *variable != nullptr;
+       ++variable) {
     if (std::string_view(*variable).starts_with("CUDA_MPS_")) return true;
   }
   return has_default_pipe;

@@ -56,7 +56,8 @@ def test_gate_and_up_as_halves_of_one_weight(device):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_transformer_sized_block_runs_nine_gemms(recompute):
     operands = GATED.operands((2056, 512, 1408, 512), torch.bfloat16, "cuda", bias=False)
-    records = lt.explain(GATED.check, operands, "silu", recompute=recompute)
+    with lt.force_route("unfused"):
+        records = lt.explain(GATED.check, operands, "silu", recompute=recompute)
     counts = Counter(record.op for record in records)
     assert (counts["forward"], counts["grad_weight"], len(records)) == (3, 3, 9)
 

@@ -33,7 +33,7 @@ pytestmark = on_hopper
 BF16 = torch.bfloat16
 RAGGED = (333, 200, 520, 136)  # no size is a multiple of a tile's
 LARGE = (4096, 1024, 3072, 1024)
-EACH_TILE = 0, 1000  # carve-outs: small sizes get the narrow tile, and on one SM mostly the wide
+EACH_TILE = 0, 1000  # carve-outs: small sizes get the narrow tile, but long sums on one SM the wide
 
 each_form = pytest.mark.parametrize("block", [GATED, PACKED], ids=lambda block: block.name)
 each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
@@ -85,7 +85,7 @@ def test_a_packed_weight_with_the_gate_last(forced):
 @each_half
 @pytest.mark.parametrize("m", [1, 63, 65, 128, 129, 257, 2305, 4224])
 def test_whole_numbers_are_exact_at_every_edge(forced, dtype, m):
-    sizes = [(8, 8), (64, 96), (72, 104), (328, 184), (456, 200), (1032, 392), (136, 4616)]
+    sizes = [(8, 8), (64, 96), (72, 104), (328, 184), (456, 200), (1032, 568), (136, 4616)]
     for k, hidden in sizes:
         operands = step_operands(m, k, hidden, partial(integers, bound=1), dtype)
         bias = integers(hidden, dtype=dtype, device="cuda")
@@ -103,7 +103,7 @@ def test_whole_numbers_are_exact_at_every_edge(forced, dtype, m):
 def test_the_gate_has_the_bits_of_the_separate_kernels(forced, activation, carved):
     """`recompute` makes the hidden layer again with those."""
     with carved_out(carved):
-        hidden, gate, up, *_ = both_steps(*step_operands(300, 8, 264), activation)
+        hidden, gate, up, *_ = both_steps(*step_operands(300, 1032, 184), activation)
     assert_equal(hidden, ops._activate(gate, activation, up))
 
 
@@ -241,7 +241,7 @@ def test_a_kernel_that_starts_early_waits_for_its_operands(forced):
 @pytest.mark.parametrize(
     ("sizes", "carved", "repeats"),
     [((100, 520, 392), 0, 5000), ((1100, 72, 3080), 0, 2000), ((2200, 456, 2056), 0, 1000),
-     ((1100, 200, 1032), 120, 2000)],
+     ((1100, 200, 1032), 120, 2000), ((2305, 1032, 568), 1000, 1000)],
     ids=name_of,
 )  # fmt: skip
 def test_repeats_under_load_have_the_same_bits(forced, sizes, carved, repeats):

@@ -61,7 +61,8 @@ def weight_only(operands):
 def test_whole_numbers_are_exact_at_every_edge(route, stored, dtype, m):
     """The widths and lengths reach every split of the sum, here and in the other kernel."""
     lengths = [(k, 136) for k in (16, 144, 528, 784, 1040, 1296, 1552, 1808, 4240, 35088)]
-    for k, n in [*lengths, (272, 2), (272, 127), (1040, 4098), (1040, 4096), (4240, 17160)]:
+    widths = [(272, 2), (272, 127), (1040, 4098), (1040, 4096), (4240, 8200), (4240, 17160)]
+    for k, n in lengths + widths:
         make = partial(integers, dtype=dtype, device="cuda")
         input, weight, bias = make(m, k, bound=1), make(n, k), make(n)
         shape = {"tensor": (1,), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[stored]

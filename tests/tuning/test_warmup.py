@@ -156,6 +156,18 @@ def test_no_plan_is_built_afterwards():
 
 
 @pytest.mark.gpu
+def test_a_gated_block_is_planned_without_our_own_gemm_too():
+    model = lt.GatedMLP(1024, 3072, device="cuda", dtype=torch.bfloat16)
+    lt.cache_clear()
+    edge = lt.warmup(model, 1024)[-1]
+    misses = lt.cache_info().misses
+    input = torch.randn(edge, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with lt.force_route("unfused"):
+        model(input).backward(torch.ones_like(input))
+    assert lt.cache_info().misses == misses
+
+
+@pytest.mark.gpu
 def test_inside_autotune_it_tunes_every_bucket(request):
     request.addfinalizer(lt.cache_clear)
     lt.cache_clear()

@@ -19,6 +19,10 @@ from ..functional import LoraLayer
 from ..nn import Float8Linear, Linear, LinearActivation
 from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
+from ..routes import force_route
+
+_GATED = OPS["gated_mlp"].function, OPS["packed_gated_mlp"].function
+_FEWEST_TOKENS_TO_FUSE = 128  # a gate, as in routes/rules.cpp
 
 
 def _alignment(tensor: Tensor) -> int:
@@ -177,7 +181,7 @@ def _calls(module: nn.Module, bypassed: frozenset[nn.Module] = frozenset()) -> I
 def _rehearse(call: _Call, edges: list[int]) -> None:
     # Detached aliases keep the parameters' addresses, and have none of their hooks or gradients.
     frozen = {name: t.detach() for name, t in call.tensors.items()}
-    if any(type(t) is not Tensor or t.is_meta for t in frozen.values()):
+    if not edges or any(type(t) is not Tensor or t.is_meta for t in frozen.values()):
         return  # these never reach cuBLASLt
     trained = {
         name: t.detach().requires_grad_()
@@ -231,4 +235,8 @@ def warmup(model: nn.Module, max_tokens: int) -> list[int]:
     edges: list[int] = list(ops._bucket_edges(max_tokens))
     for call in {call.configuration(): call for call in _calls(model)}.values():
         _rehearse(call, edges)
+        if call.function in _GATED and call.options["fp8"] is None:
+            # Our own GEMM may take a bucket's edge, and leave other counts in it to cuBLASLt.
+            with force_route("unfused"):
+                _rehearse(call, [edge for edge in edges if edge >= _FEWEST_TOKENS_TO_FUSE])
     return edges

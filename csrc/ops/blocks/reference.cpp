@@ -121,7 +121,8 @@ TensorTriple call::gated_forward(const Block& block, bool keep) {
   const Layer& up = block.up_or_none();
   // Selective checkpointing saves all outputs of an op or none. It must see the GEMMs apart from
   // the gate, so that it can drop the hidden layer. The compiler's own modes get the one op.
-  if (keep && c10::impl::TorchDispatchModeTLS::any_modes_set(/*skip_infra_modes=*/true)) {
+  // Inference goes the same way, so that a reentrant checkpoint's two passes give the same bits.
+  if (c10::impl::TorchDispatchModeTLS::any_modes_set(/*skip_infra_modes=*/true)) {
     return ops::gated_forward(block.input, block.first.weight, block.first.bias,
                               or_nullopt(up.weight), up.bias, block.activation, keep,
                               block.gate_first);

@@ -141,10 +141,11 @@ Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor&
   const Context context(input.device());
   const Quantized quantized{weight, scale};
   const WeightOnlyCase call = case_of(context, input, quantized);
-  return std::move(run_step(kWeightOnlyRoutes, {context, input, quantized, bias, call},
-                            {weight_only_route(context, call), context.policy().fp8,
-                             key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(),
-                                    Activation::kNone, {bias.has_value(), call.decodes})})[0]);
+  return std::move(run_step(
+      kWeightOnlyRoutes, {context, input, quantized, bias, call},
+      {weight_only_route(context, call), context.policy().fp8,
+       key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(), Activation::kNone,
+              {bias.has_value(), call.decodes, call.block_scales})})[0]);
 }
 
 bool leaves_input_unquantized(const CheckedLinearFp8& checked) {

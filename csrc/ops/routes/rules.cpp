@@ -51,7 +51,7 @@ using kernels::hopper::Pass;
 // has, and narrower blocks are not measured.
 Route gated_route(const Context& context, Pass pass, const Sizes& mkn) {
   const auto [tokens, k, width] = mkn;
-  if (!context.is_measured() || tokens < 128 || k < 256 || width < 512) return Route::kUnfused;
+  if (!context.is_measured() || tokens < 128 || k < 512 || width < 512) return Route::kUnfused;
   const bool forward = pass == Pass::kForward;
   const double elements = static_cast<double>(tokens) * static_cast<double>(width);
   const double flops = (forward ? 4 : 2) * elements * static_cast<double>(k);

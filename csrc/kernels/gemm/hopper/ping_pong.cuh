@@ -117,8 +117,8 @@ class PingPongBlock {
     prefetch_map(gemm_.work.a);
     barriers_.stages.init(gemm_.stages, kGroupWarps * gemm_.tiles.cluster);
     barriers_.slots.init(gemm_.slots, kGroupWarps);
-    for (Barrier& turn : barriers_.may_multiply) turn.init(kGroupWarps);
-    for (Barrier& turn : barriers_.may_finish) turn.init(kGroupWarps);
+    for (const Barrier& turn : barriers_.may_multiply) turn.init(kGroupWarps);
+    for (const Barrier& turn : barriers_.may_finish) turn.init(kGroupWarps);
     Barrier::publish();
   }
 

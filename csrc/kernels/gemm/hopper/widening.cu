@@ -151,7 +151,8 @@ class WideningBlock {
     const int64_t end = min(args_.k, min(int64_t{end_step_} * kDepth,
                                          int64_t{first_step_} * kDepth + kPrefetchedDepth));
     const uint8_t* weights = static_cast<const uint8_t*>(args_.weight.data) + row * args_.weight.ld;
-    for (int64_t k = int64_t{first_step_} * kDepth + threadIdx.x % 2 * 32; k < end; k += 64)
+    for (int64_t k = int64_t{first_step_} * kDepth + int64_t{threadIdx.x % 2} * 32; k < end;
+         k += 64)
       asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + k));
   }
 
@@ -374,32 +375,39 @@ cudaError_t run(const Decode& args, const Split& split, const Queue& queue) {
       queue, &gemm);
 }
 
-// The constants are fitted to an H100, over the layer sizes of models from 0.6 to 70 billion
-// weights.
+// How many blocks each multiprocessor gets. Clusters of more than two do not fill the GPU's groups
+// of multiprocessors.
+int64_t load_of(const Decode& args, TileForm form, int splits, const Queue& queue) {
+  const int64_t tiles =
+      ceil_div(args.extent.rows, form.tokens) * ceil_div(args.extent.columns, kWeightRows);
+  return ceil_div(tiles * splits, std::max(1, queue.multiprocessors * (splits > 2 ? 4 : 5) / 5));
+}
+
+// Fitted to an H100, over the layers of models from 0.6 to 70 billion weights.
+double cost_of(TileForm form, double depth, int64_t load) {
+  const double block = (form.tokens + 128.0) * depth + 1500.0 * (form.tokens + 20);
+  if (load == 1 || form.residents() == 1) return static_cast<double>(load) * block;
+  // Two blocks side by side take less than twice as long as one.
+  return static_cast<double>(ceil_div(load, 2)) * (form.tokens < 64 ? 1.85 : 1.55) * block;
+}
+
+// A tile that is half empty never wins, nor one so small that weights are widened many times.
+bool suits(TileForm form, int64_t rows) {
+  if (form.tokens > 16 && form.tokens >= 2 * rows) return false;
+  return int64_t{form.tokens} * (form.tokens < 64 ? 2 : 4) >= std::min<int64_t>(rows, 512);
+}
+
 Split split_for(const Decode& args, bool may_split, const Queue& queue) {
-  const int64_t rows = args.extent.rows;
   const int64_t most_splits = may_split ? std::clamp<int64_t>(args.k / 256, 1, kMostSplits) : 1;
   Split best{TileForm(0), 0, 0};
   double least = std::numeric_limits<double>::infinity();
   for (const int tokens : {16, 32, 64, 128, 208, 256}) {
-    // A tile that is half empty never wins, nor one so small that weights are widened many times.
-    if (tokens > 16 && tokens >= 2 * rows) break;
-    if (tokens * (tokens < 64 ? 2 : 4) < std::min<int64_t>(rows, 512)) continue;
     const TileForm form(tokens);
-    const int64_t tiles = ceil_div(rows, tokens) * ceil_div(args.extent.columns, kWeightRows);
+    if (!suits(form, args.extent.rows)) continue;
     for (int splits = 1; splits <= most_splits; ++splits) {
-      // Clusters of more than two do not fill the GPU's groups of multiprocessors.
-      const int usable = std::max(1, queue.multiprocessors * (splits > 2 ? 4 : 5) / 5);
-      const int64_t load = ceil_div(tiles * splits, usable);
-      if (splits > 1 && load > form.residents()) continue;
-      // Two blocks on one multiprocessor take less than twice as long as one.
-      const double turns =
-          load > 1 && form.residents() == 2
-              ? static_cast<double>(ceil_div(load, 2)) * (tokens < 64 ? 1.85 : 1.55)
-              : static_cast<double>(load);
-      const double cost = turns * ((tokens + 128.0) * static_cast<double>(args.k) / splits +
-                                   1500.0 * (tokens + 20));
-      if (cost >= least) continue;
+      const int64_t load = load_of(args, form, splits, queue);
+      const double cost = cost_of(form, static_cast<double>(args.k) / splits, load);
+      if (cost >= least || (splits > 1 && load > form.residents())) continue;
       least = cost;
       // With room for two, the blocks of clusters of three crowd on some multiprocessors.
       const int residents = splits == 3 && load == 1 ? 1 : form.residents();
