@@ -29,14 +29,6 @@ static_assert(kSpan == kScaleBlock && kScaleBlock % kWeightRows == 0, "a span ha
 using Stage = uint4[kWeightRows][8];
 constexpr size_t kSharedBytes = sizeof(Stage) * kStages * kWarps;
 
-template <typename T>
-__device__ unsigned widen(unsigned two_bytes) {
-  const __half2 pair = pair_from_fp8(two_bytes, false);
-  if constexpr (std::is_same_v<T, __half>) return *reinterpret_cast<const unsigned*>(&pair);
-  const float2 wide = __half22float2(pair);
-  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
-
 // Four weights of each of two rows, times four inputs.
 template <typename T>
 __device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
