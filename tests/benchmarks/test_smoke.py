@@ -8,11 +8,12 @@ import torch
 
 from benchmarks import __main__ as cli
 from benchmarks import chart, contenders, demo, races, torchao_peer
-from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MODELS
+from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MIXTURES, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
     experts,
+    experts_model,
     fp8_error,
     fp8_quality,
     generation,
@@ -35,6 +36,7 @@ TINY = {
     "vit": ({"embed_dim": 32, "depth": 1, "num_heads": 2, "num_classes": 10}, (2, 32)),
     "llama": ({**WIDTHS, "intermediate_size": 64, "num_key_value_heads": 1}, (2, 16)),
 }
+FEW = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 class LocalWorker:
@@ -57,6 +59,7 @@ class LocalWorker:
 def small(monkeypatch):
     changes = {
         cli: {"Timer": TinyTimer},
+        experts_model: {"LAYERS": 2, "PROMPT": 4, "NEW_TOKENS": 2, "STEPS": 1},
         generation: {"PROMPT": 4, "NEW_TOKENS": 2},
         language: {"installed_version": lambda name: "1"},
         language_quality: {"STEPS": 4},
@@ -85,9 +88,10 @@ def small(monkeypatch):
     for name, (config, size) in TINY.items():
         tiny = replace(MODELS[name], config={**MODELS[name].config, **config}, size=size)
         monkeypatch.setitem(MODELS, name, tiny)
-    for table in (LANGUAGE_MODELS, ADAPTED_MODELS):
+    for table in (LANGUAGE_MODELS, ADAPTED_MODELS, MIXTURES):
         for name, model in table.items():
-            tiny = replace(model, config={**model.config, **TINY["llama"][0]}, size=(2, 16))
+            config = {**model.config, **TINY["llama"][0], **(FEW if table is MIXTURES else {})}
+            tiny = replace(model, config=config, size=(2, 16))
             monkeypatch.setitem(table, name, tiny)
     monkeypatch.setitem(contenders.RECIPES, contenders.LIGER, contenders.Recipe())
 
@@ -99,7 +103,7 @@ def test_a_suite_measures_all_its_targets(name):
         pytest.importorskip("timm")
     if name == "experts":
         pytest.importorskip("transformers")
-    if name == "lora_model":
+    if name in ("lora_model", "experts_model"):
         pytest.importorskip("peft")
         pytest.importorskip("compressed_tensors")
     report = Report(name)
