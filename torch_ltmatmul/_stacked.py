@@ -19,6 +19,8 @@ from ._unscaled import WEIGHT_DTYPE
 from .functional import experts
 
 INTERFACE = "transformers.integrations.moe"
+FROZEN_GATE = "_lt_frozen_gate"  # in a frozen module's __dict__: the formula of its gate
+PATCHED = "its class's forward has been replaced"
 
 _KNOWN_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _KEYS = {True: ("gate_up_proj", "down_proj"), False: ("up_proj", "down_proj")}  # by has_gate
@@ -74,11 +76,32 @@ def stack_keys(module: Any) -> tuple[str, str]:
 
 
 def stacks_of(module: nn.Module) -> list[Stack]:
-    return [Stack(module, key) for key in stack_keys(module)] if is_experts(module) else []
+    has_stacks = FROZEN_GATE in vars(module) or is_experts(module)
+    return [Stack(module, key) for key in stack_keys(module)] if has_stacks else []
+
+
+def functions_of(kind: type) -> Any:
+    """transformers' table of implementations."""
+    return stock_forward(kind).__globals__["ALL_EXPERTS_FUNCTIONS"]
+
+
+def chosen_home(functions: Any, module: Any) -> str:
+    """The Python module of the implementation that the config asks for."""
+    function = functions.get(module.config._experts_implementation)
+    return INTERFACE if function is None else getattr(function, "__module__", None) or ""
+
+
+def foreign_choice(functions: Any, module: Any) -> str | None:
+    """A function from outside transformers may do more, such as exchange tokens."""
+    if chosen_home(functions, module).startswith("transformers."):
+        return None
+    return f"its experts_implementation is {module.config._experts_implementation!r}"
 
 
 def why_not_served(module: nn.Module) -> str | None:
-    """What keeps a module that `is_experts` from getting a forward of ours."""
+    """What keeps a module that has stacks from getting a forward of ours."""
+    if not is_experts(module):
+        return PATCHED
     decorator = stock_forward(type(module)).__globals__["use_experts_implementation"]
     for flag, default in decorator.__kwdefaults__.items():  # also those of later releases
         if flag not in _KNOWN_FLAGS and vars(module).get(flag, default) != default:

@@ -167,6 +167,16 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return disable(function)  # type: ignore[no-any-return]
 
 
+def only_inlined(function: Callable[..., Any]) -> None:
+    """Dynamo still traces calls of `function`. One from eager code stays eager throughout."""
+    module, cost = "torch._C._dynamo.eval_frame", "adapters on frozen experts cannot be compiled"
+    setter = _find(f"{module}:set_code_exec_strategy", cost)
+    strategy = _find(f"{module}:_FrameExecStrategy", cost)
+    action = _find(f"{module}:_FrameAction", cost)
+    if setter and strategy and action:
+        setter(function.__code__, strategy(action.SKIP, action.SKIP))
+
+
 # A dispatch mode that every compiler and exporter runs its graph through.
 TracingMode = (
     _find("torch._subclasses.functional_tensor:FunctionalTensorMode", "the import is slower")

@@ -13,7 +13,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
-from ._torch_private import mark_as_parameter, outside_dynamo, without_subclasses
+from ._torch_private import mark_as_parameter, only_inlined, outside_dynamo, without_subclasses
 
 WEIGHT_DTYPE = torch.float8_e4m3fn
 TRUSTED = "_lt_trusted"  # in the __dict__ of a layer whose model reads the scale itself
@@ -31,10 +31,12 @@ _SCALED_PRODUCT = re.compile(
 _SCALED_LAYERS = ("lt_linear_fp8", "lt_lora_linear", "lt_grouped_linear")
 _AUGMENTED = re.compile(r"__i(add|sub|mul|truediv|div|matmul|pow)__|__setitem__|\w*[^_]_")
 _HARMLESS_IN_PLACE = re.compile(r"(zero|detach|share_memory|requires_grad|set|resize)_")
+_COPIES = re.compile(
+    r"contiguous|data|detach|clone|to|type|type_as|cpu|cuda|pin_memory|b?float(16)?|half|double"
+)
 _MOVES = re.compile(
     r"T|mT|t|transpose|permute|view|reshape|flatten|unflatten|squeeze|unsqueeze|narrow|select"
-    r"|index_select|__getitem__|chunk|split|unbind|contiguous|data|detach|clone|to|type|type_as"
-    r"|cpu|cuda|pin_memory|b?float(16)?|half|double"
+    rf"|index_select|__getitem__|chunk|split|unbind|{_COPIES.pattern}"
 )
 _SHAPE_ONLY = re.compile(r"\w+_like|new(_\w+)?|grad")
 _FROM_FIRST = re.compile(r"to|\w+_as")
@@ -93,6 +95,10 @@ class Unscaled(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(plain(self))
+
+
+# As a frame of its own, Dynamo would compile it for one attribute and then serve that for others.
+only_inlined(vars(Unscaled)["__torch_function__"].__func__)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -262,7 +268,9 @@ def _run(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise unusable(origin, name)
 
     result = _explained(name, func, args, kwargs, origin)
-    origin = origin if _MOVES.fullmatch(name) else origin._replace(is_computed=True)
+    # Experts that were picked out of a stack or reordered have left their scales behind.
+    keeping = _MOVES if origin.key == "weight" else _COPIES
+    origin = origin if keeping.fullmatch(name) else origin._replace(is_computed=True)
     for tensor in _tensors(result):
         is_new = type(tensor) is Tensor and tensor is not target
         # A single number is a statistic of the stored values, such as their norm.

@@ -14,7 +14,7 @@ from ._stacked import Stack
 from ._unscaled import WEIGHT_DTYPE, Unscaled
 from .checkpoints.methods import give_methods, take_methods
 from .functional import SCALINGS, Scaling
-from .quantized.experts import frozen_stacks, thaw_stack, thawed_stack
+from .quantized.experts import frozen_stacks, thaw_stack
 from .quantized.layer import QuantizedLinear, thaw, thawed, was_conv1d
 from .quantized.offload import Offloads
 from .quantized.selection import (
@@ -26,6 +26,7 @@ from .quantized.selection import (
     select,
 )
 from .quantized.stack_selection import freeze_stacks, quantized_stacks, select_stacks
+from .quantized.stacks import thawed_stack
 
 
 def quantize_weights(
@@ -96,7 +97,7 @@ def _real_stacks(
             module, key = stack
             stored = offloads.weight(module, key), offloads.stored(module, stack.scale_key)
             dtype = _dtype_around(module, module._parameters.get(f"{key}_bias"), dtypes)
-            real = thawed_stack(stack, *stored, dtype).contiguous()
+            real = thawed_stack(stack, *stored, dtype)
             done[id(stack.weight)] = nn.Parameter(real, requires_grad=False)
     return {stack: done[id(stack.weight)] for stack in stacks.values()}
 

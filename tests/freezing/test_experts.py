@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def test_each_expert_is_quantised_as_a_linear_layer(family, scaling, device):
     for key in KEYS:
         stacks = getattr(stock, key), state[key], state[f"{key}_scale"]
         assert stacks[1].shape == stacks[0].shape and stacks[1].dtype == E4M3
+        assert all(each.is_contiguous() for each in stacks)  # as FSDP2 and safetensors need
         for wide, data, scale in zip(*(s.mT if stock.is_transposed else s for s in stacks)):  # noqa: B905
             expected = real_weight(*lt.quantize(wide.contiguous(), scaling))
             assert_equal(
@@ -134,6 +136,8 @@ USES = {
     "stock": lambda m: type(m).forward.__wrapped__(m, *routed(m)),
     "merge": lambda m: m.down_proj.data.add_(1),
     "copy": lambda m: m.down_proj.data.copy_(torch.ones(m.down_proj.shape)),
+    "reorder": lambda m: setattr(m.down_proj, "data", m.down_proj.data[[1, 0, 2, 3]]),
+    "prune": lambda m: setattr(m, "down_proj", nn.Parameter(m.down_proj[:2], False)),
     "assign": lambda m: setattr(m, "down_proj", nn.Parameter(torch.ones(m.down_proj.shape))),
 }
 
@@ -184,11 +188,69 @@ def test_a_state_whose_experts_stayed_wide_loads_as_it_is(assign):
     assert type(experts_of(model)) is type(experts_of(source))
 
 
-def test_a_state_that_was_cast_is_refused():
-    module = experts_of(pair()[0])
-    state = {name: each.bfloat16() for name, each in module.state_dict().items()}
-    with unchanged(module), pytest.raises(RuntimeError, match="gate_up_proj must be"):
-        module.load_state_dict(state)
+def _without(state, end):
+    return {name: each for name, each in state.items() if not name.endswith(end)}
+
+
+BAD_STATES = {
+    "cast": lambda other: {
+        k: v.bfloat16() for k, v in lt.quantize_weights(other).state_dict().items()
+    },
+    "other scaling": lambda other: lt.quantize_weights(other, "tensor").state_dict(),
+    "no scale": lambda other: _without(lt.quantize_weights(other).state_dict(), "down_proj_scale"),
+    "misshapen": lambda other: other.state_dict() | {"down_proj": torch.ones(4, 2, 2)},
+}
+
+
+@pytest.mark.parametrize("name", BAD_STATES)
+def test_a_bad_state_changes_nothing(name):
+    module, state = experts_of(pair()[0]), BAD_STATES[name](experts_of(mixture(seed=1)))
+    with unchanged(module), pytest.raises(RuntimeError, match="down_proj"):
+        module.load_state_dict(state, strict=False)
+
+
+def test_a_folders_real_values_load_frozen_as_a_trainer_resumes(tmp_path):
+    source, model = (lt.quantize_weights(mixture("gpt_oss", seed=seed)) for seed in (0, 1))
+    source.save_pretrained(tmp_path)
+    state = pytest.importorskip("safetensors.torch").load_file(tmp_path / "model.safetensors")
+    model.load_state_dict(state)
+    assert_same_model(model, source)
+
+
+def test_a_filter_that_looks_its_layer_up_leaves_them_wide():
+    model = mixture()
+    with pytest.warns(UserWarning, match="stay unquantised.*the filter raised AttributeError"):
+        lt.quantize_weights(model, filter=lambda _, name: model.get_submodule(name).in_features)
+    assert quantized_names(model) and experts_of(model).down_proj.dtype == torch.float32
+
+
+@pytest.mark.parametrize("how", ["implementation", "class"])
+def test_other_code_for_the_experts_is_never_passed_over(how):
+    moe = pytest.importorskip("transformers.integrations.moe")
+    frozen, stock = pair()
+    module, mine = experts_of(stock), lambda self, input, *_: input
+    if how == "class":
+        patch = mock.patch.object(type(module), "forward", mine)
+    else:
+        patch = mock.patch.dict(moe.ExpertsInterface._global_mapping, {"mine": mine})
+        frozen.config._experts_implementation = stock.config._experts_implementation = "mine"
+    with patch:
+        with pytest.warns(UserWarning, match="stay unquantised"):
+            lt.quantize_weights(stock)
+        assert module.down_proj.dtype == torch.float32
+        with pytest.raises(RuntimeError, match=f"{how}.*dequantize_weights"):
+            logits(frozen)
+        assert [row.status for row in lt.report(frozen) if "Experts" in row.type] == ["unfused"]
+        assert logits(lt.dequantize_weights(frozen)).isfinite().all()
+
+
+def test_an_adapter_on_frozen_stacks_runs_under_a_compiler():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_parameters=["experts.down_proj"], init_lora_weights=False)
+    block = peft.get_peft_model(pair()[0].model.layers[0].mlp, config)
+    input = torch.randn(2, 5, 128)
+    torch._dynamo.reset()
+    assert relative_error(torch.compile(block, backend="eager")(input), block(input)) < 1e-6
 
 
 @each_family

@@ -152,6 +152,21 @@ def test_an_unquantised_weight_is_refused_even_when_not_strict(assign):
         layer.load_state_dict(nn.Linear(K, N).state_dict(), strict=False, assign=assign)
 
 
+def test_a_state_of_another_scaling_changes_nothing():
+    layer = quantized("row")
+    with unchanged(layer), pytest.raises(RuntimeError, match="size mismatch for weight_scale"):
+        layer.load_state_dict(quantized("tensor").state_dict())
+
+
+def test_a_weight_may_come_before_its_scale_with_a_warning():
+    layer, source = quantized("row"), quantized("row")
+    state = source.state_dict()
+    with pytest.warns(UserWarning, match="without its weight_scale"):
+        layer.load_state_dict({"weight": state.pop("weight")}, strict=False)
+    layer.load_state_dict(state, strict=False)
+    assert contents(layer) == contents(source)
+
+
 @each_scaling
 def test_copies_and_pickles(tmp_path, scaling):
     layer, input = quantized(scaling), torch.randn(5, K)

@@ -46,7 +46,7 @@ def without_logits(mesh, way):
 
 @cases(way=["ddp", "fsdp"], frozen=[False, True])
 def experts(mesh, way, frozen):
-    stock = mixture().to(mesh.device_type).train()
+    stock = mixture("gpt_oss" if way == "fsdp" else "mixtral").to(mesh.device_type).train()
     model = lt.convert(copy.deepcopy(stock))
     if frozen:
         lt.quantize_weights(model, filter=only_experts)

@@ -161,6 +161,10 @@ CASES = {
     **{f"torch.nn.modules.module:_global{name}": hooks_run for name in HOOKS},
     "torch.nn:Module._non_persistent_buffers_set": loading_refuses,
     "torch.compiler:_is_exporting_flag": eager_and_compiled,
+    **{
+        f"torch._C._dynamo.eval_frame:{name}": eager_and_compiled
+        for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    },
     "torch._inductor.virtualized:V.aot_compilation": no_dtype_reaches_aotinductor,
     "torch._inductor:list_mode_options": compile_options_refuse,
     "torch._inductor.custom_graph_pass:CustomGraphPass": compile_options_refuse,

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..functional import BLOCK, SCALINGS, Scaling
+from ..quantized.stacks import WIDENED
 from .files import read_json
 
 # The names of a layer's scales in all formats. Ours come first. Each multiplies, also an "_inv".
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
-# What follows the name of a stack of experts in those of its scales, and what precedes the last
-# part of that name for the scale of a stack whose real values the file has.
+# What follows the name of a stack of experts in those of its scales.
 STACK_SCALES = ("_scale", "_scale_inv")
 STACK_INPUT_SCALES = ("_input_scale", "_activation_scale")
-WIDENED_STACK = "scale_of_"
-OF_A_STACK = rf"_proj({'|'.join(STACK_SCALES + STACK_INPUT_SCALES)})$|(^|\.){WIDENED_STACK}\w+$"
+OF_A_STACK = rf"_proj({'|'.join(STACK_SCALES + STACK_INPUT_SCALES)})$|(^|\.){WIDENED}\w+$"
 # Scales for an FP8 attention or KV cache, and ComfyUI's marker, which a model here has no use for.
 BYSTANDERS = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "scaled_fp8")
 

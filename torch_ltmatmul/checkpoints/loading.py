@@ -22,7 +22,7 @@ from ..quantized.offload import Offloads
 from ..quantized.readers import read_layers
 from ..quantized.selection import as_rows, freeze_layers
 from ..quantized.stack_selection import freeze_stacks
-from ..quantized.stacks import narrowed_stack
+from ..quantized.stacks import stored_stack
 from ..quantized.weights import FrozenWeight, Scales, narrowed
 from .files import find_files, open_files, read_json
 from .formats import read_schemes
@@ -42,21 +42,13 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
 
 
-def stored_stack(stack: Stack, values: Tensor, scales: Scales) -> Tensor:
-    """A file's FP8 or real values as a frozen stack holds them: with each expert's rows whole."""
-    rows = stack.as_rows(values)
-    if rows.dtype != WEIGHT_DTYPE:
-        rows = narrowed_stack(rows, stack.as_rows(scales.weight_scale))
-    return stack.as_rows(rows.contiguous())
-
-
 def _value(match: Match, device: torch.device | None) -> Tensor:
     slot, source, scales = match
     device = _destination(slot.tensor, device)
     stack = slot.stack
     if stack is not None and scales is not None:
         dtype = torch.float32 if match.is_widened else WEIGHT_DTYPE
-        value = stored_stack(stack, source.read(device, dtype), scales)
+        value = stored_stack(stack, source.read(device, dtype), scales.weight_scale)
     elif stack is not None and stack.is_frozen:
         value = source.read(device, stack.module.compute_dtype)
     elif scales is not None and match.is_widened:

@@ -33,7 +33,7 @@ from ..quantized.selection import (
     select,
 )
 from ..quantized.stack_selection import freeze_stacks, quantized_stacks, select_stacks
-from ..quantized.stacks import quantized_stack
+from ..quantized.stacks import quantized_stack, stored_stack
 from ..quantized.weights import FrozenWeight, Scales, narrowed, quantized
 from .files import open_files
 from .formats import (
@@ -45,7 +45,7 @@ from .formats import (
     WEIGHT_SCALES,
     read_schemes,
 )
-from .loading import frozen_weight, real_weight, stored_stack
+from .loading import frozen_weight, real_weight
 from .matching import Match, Matcher, check_values, some
 from .methods import give_methods, strip_config
 from .names import Names
@@ -195,8 +195,8 @@ class Quantizer(HfQuantizer):
     def _quantize_stack(self, name: str, weight: Tensor) -> Tensor:
         stack = self.stacks[name]
         if self.is_fp8:
-            return stored_stack(stack, weight, self.stack_scales[name])
-        data, scale = map(stack.as_rows, quantized_stack(name, stack.as_rows(weight), self.scaling))
+            return stored_stack(stack, weight, self.stack_scales[name].weight_scale)
+        data, scale = quantized_stack(name, stack, weight, self.scaling)
         self.stack_scales[name] = Scales(scale, self.scaling)
         return data
 
@@ -279,7 +279,7 @@ class Quantizer(HfQuantizer):
             if self.is_fp8 and name not in self.to_narrow:  # transformers may have widened it
                 stored = stored.to(WEIGHT_DTYPE)
             if id(stack.weight) not in weights:
-                data = stored_stack(stack, stored, scales)
+                data = stored_stack(stack, stored, scales.weight_scale)
                 weights[id(stack.weight)] = nn.Parameter(data, requires_grad=False)
             frozen[stack] = frozen_weight(weights[id(stack.weight)], scales)
         return frozen | quantized_stacks(later, self.scaling, offloads)

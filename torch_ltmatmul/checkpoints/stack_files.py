@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .._stacked import Stack
 from ..functional import Scaling
-from ..quantized.experts import frozen_stacks, thawed_stack
+from ..quantized.experts import frozen_stacks
 from ..quantized.offload import Offloads
-from ..quantized.stacks import by_rows, coarsened, granularity_of
-from .stack_scales import widened_scale_name
+from ..quantized.stacks import by_rows, coarsened, granularity_of, thawed_stack, widened_scale_name
 
 _EXPERT = re.compile(r"\\\.\d+(?=\\\.\w+$)")
 

@@ -5,18 +5,12 @@ from torch import Tensor
 
 from .._stacked import Stack
 from ..functional import BLOCK, Scaling
-from ..quantized.stacks import by_rows, coarsened, stack_scale_shape
+from ..quantized.stacks import by_rows, coarsened, stack_scale_shape, widened_scale_name
 from ..quantized.weights import GRANULARITIES, Scales, weight_granularity
 from .files import StoredTensor
-from .formats import STACK_INPUT_SCALES, STACK_SCALES, WIDENED_STACK, Schemes
+from .formats import STACK_INPUT_SCALES, STACK_SCALES, Schemes
 from .names import Names
 from .scales import read_scale, read_scales
-
-
-def widened_scale_name(name: str) -> str:
-    """No rule of transformers takes a tensor of this name for the stack itself."""
-    module, dot, key = name.rpartition(".")
-    return f"{module}{dot}{WIDENED_STACK}{key}"
 
 
 def _misfit(scale: StoredTensor, shapes: str, weight: StoredTensor) -> ValueError:
@@ -131,4 +125,4 @@ class StackReader:
             scale = self._one_by_one(stack, weight)
         else:
             scale = self._converted(stack, weight)
-        return Scales(stack.as_rows(scale), "weight_only")
+        return Scales(stack.as_rows(scale).contiguous(), "weight_only")

@@ -1,7 +1,7 @@
 """Experts whose frozen stacks are stored in FP8."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
@@ -11,7 +11,18 @@ from torch import Tensor, nn
 from .._classes import Method, Override, override_of, replace_class, subclass
 from .._libraries import is_copying_to_train, is_placing_adapter
 from .._pickled_weight import pickled
-from .._stacked import Operand, Stack, binder, gate_of, run, stack_keys
+from .._stacked import (
+    FROZEN_GATE,
+    PATCHED,
+    Operand,
+    Stack,
+    binder,
+    foreign_choice,
+    functions_of,
+    gate_of,
+    run,
+    stack_keys,
+)
 from .._torch_private import is_under_fsdp, without_subclasses
 from .._unscaled import (
     THAW,
@@ -23,12 +34,11 @@ from .._unscaled import (
     release,
     unwritable,
 )
-from .layer import keeping_dtypes
-from .stacks import real_stack
+from .layer import keeping_dtypes, misfits
+from .stacks import stored_stack, thawed_stack, widened_scale_name
 from .weights import FrozenWeight
 
-# In a frozen module's __dict__: the formula of its gate, and its name in the model.
-FROZEN_GATE, _NAME = "_lt_frozen_gate", "_lt_name"
+_NAME = "_lt_name"  # in a frozen module's __dict__: its name in the model
 
 
 class FrozenExperts(nn.Module):
@@ -98,19 +108,18 @@ class FrozenExperts(nn.Module):
             real = change(real)
         return real.to(self.compute_dtype), None
 
-    def _thaw_in_place(self, stack: Stack) -> bool:
+    def _thaw_in_place(self, stack: Stack) -> None:
         """The parameter stays the same object, since a caller or an optimizer may have it."""
         weight = stack.weight
         if not is_guarded(weight):
-            return False
+            return
         owners, scale = holders(weight), self._buffers[stack.scale_key]
         with without_subclasses():
-            values = thawed_stack(stack, weight.detach(), scale, self.compute_dtype).contiguous()
+            values = thawed_stack(stack, weight.detach(), scale, self.compute_dtype)
         release(weight)
         weight.data = values
         for owner in owners:
             thaw_stack(Stack(owner, stack.key), weight)
-        return True
 
     def _thaw_to_train(self) -> None:
         warnings.warn(
@@ -134,28 +143,46 @@ class FrozenExperts(nn.Module):
         with without_subclasses():  # so that it holds plain tensors
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        errors = rest[-1]
+    def _load_faults(self, state: dict[str, Any], prefix: str) -> Iterator[str]:
+        yield from misfits(self, state, prefix)
         for stack in self._frozen():
             name = prefix + stack.key
-            weight, scale = state.get(name), state.get(prefix + stack.scale_key)
-            if isinstance(weight, Tensor) and weight.dtype != WEIGHT_DTYPE:
-                is_real = scale is None and weight.is_floating_point() and weight.itemsize > 1
-                if is_real and weight.shape == stack.weight.shape and self._thaw_in_place(stack):
-                    warn_of_wide_state()
-                    return self._load_from_state_dict(state, prefix, *rest)
-                # Copying would round it to FP8 with no regard to the scale.
-                errors.append(
-                    f"{name} must be {WEIGHT_DTYPE} of shape {list(stack.weight.shape)}, or "
-                    f"unquantised and without a scale, but got {weight.dtype} of shape "
-                    f"{list(weight.shape)}"
+            weight, scale = state.get(name), state.get(f"{name}_scale")
+            if not isinstance(weight, Tensor) or (
+                weight.dtype == WEIGHT_DTYPE and scale is not None
+            ):
+                continue
+            # Copying would round it to FP8, or put it beside another weight's scale.
+            is_real = scale is None and weight.is_floating_point() and weight.itemsize > 1
+            if not (is_real and is_guarded(stack.weight)):
+                yield (
+                    f"{name} must be {WEIGHT_DTYPE} with its {stack.scale_key}, or unquantised "
+                    f"without one and loaded before sharding, but got {weight.dtype} "
+                    f"{'without' if scale is None else 'with'} a scale"
                 )
-                return None
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Nothing is copied or thawed unless all of it can be."""
+        for stack in self._frozen():  # a saved folder may have real values beside the scale
+            name, own = prefix + stack.key, self.get_buffer(stack.scale_key)
+            if name in state and widened_scale_name(name) in state:
+                state[f"{name}_scale"] = scale = state.pop(widened_scale_name(name))
+                if (state[name].shape, scale.shape) == (stack.weight.shape, own.shape):
+                    state[name] = stored_stack(stack, state[name], scale.float())
+        if faults := [*self._load_faults(state, prefix)]:
+            rest[-1].extend(faults)
+            return
+        for stack in self._frozen():
+            weight, scale = state.get(prefix + stack.key), state.get(prefix + stack.scale_key)
             if isinstance(scale, Tensor):  # assign=True would adopt its dtype
                 state[prefix + stack.scale_key] = scale.float()
+            elif isinstance(weight, Tensor):
+                warn_of_wide_state()
+                self._thaw_in_place(stack)
+                self._load_from_state_dict(state, prefix, *rest)  # perhaps the stock class's now
+                return
         super()._load_from_state_dict(state, prefix, *rest)
         self._guard()
-        return None
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -180,10 +207,17 @@ def warn_of_wide_state() -> None:
 
 
 def make_forward(stock: type[nn.Module], name: str) -> Method:
-    """No other implementation knows of the scales, so the config's choice among them is moot."""
-    bind = binder(stock)
+    """No other implementation knows of the scales, so there is nothing to fall back on."""
+    bind, functions = binder(stock), functions_of(stock)
+    own: Any = next(kind for kind in stock.__mro__ if override_of(kind) is None)
+    recognised = own.forward
 
     def forward(self: FrozenExperts, *args: Any, **kwargs: Any) -> Tensor:
+        if why := PATCHED if own.forward is not recognised else foreign_choice(functions, self):
+            raise RuntimeError(
+                f"only our op can run {self._label()}, which are frozen, but {why}. Undo that, "
+                f"or {THAW}"
+            )
         call = bind(args, kwargs)
         if call is None:
             raise TypeError(
@@ -220,11 +254,6 @@ def freeze_stack(stack: Stack, frozen: FrozenWeight, name: str) -> None:
     state[_NAME] = name
     module.register_buffer(stack.scale_key, frozen.scales.weight_scale)
     setattr(module, stack.key, frozen.weight)
-
-
-def thawed_stack(stack: Stack, stored: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
-    """The real values of a stored stack, in its shape."""
-    return stack.as_rows(real_stack(stack.as_rows(stored), stack.as_rows(scale), dtype))
 
 
 def thaw_stack(stack: Stack, weight: nn.Parameter) -> None:

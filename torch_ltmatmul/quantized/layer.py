@@ -217,6 +217,15 @@ class QuantizedLinear(nn.Linear):
                 "weights before quantize_weights"
             )
             return
+        if faults := misfits(self, state_dict, prefix):  # or the weight would miss its scale
+            error_msgs.extend(faults)
+            return
+        if weight is not None and scale is None:  # which another shard of a checkpoint may hold
+            warnings.warn(
+                f"{prefix}weight is loaded without its weight_scale, so the layer is wrong until "
+                "that is loaded too",
+                stacklevel=1,
+            )
         for key in (f"{prefix}weight_scale", f"{prefix}input_scale"):
             if isinstance(state_dict.get(key), Tensor):  # assign=True would adopt its dtype
                 state_dict[key] = state_dict[key].float()
@@ -243,6 +252,17 @@ class QuantizedLinear(nn.Linear):
         static = "" if self.input_scale is None else ", static=True"
         limit = "" if self.input_limit is None else f", input_limit={self.input_limit}"
         return f"{super().extra_repr()}, scaling={self.scaling!r}{static}{limit}"
+
+
+def misfits(module: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
+    """PyTorch would copy the tensors that fit before it raised for the others."""
+    own = {prefix + key: each for key, each in (module._parameters | module._buffers).items()}
+    given = {name: state[name] for name in own if isinstance(state.get(name), Tensor)}
+    return [
+        f"size mismatch for {name}: got {list(given[name].shape)}, but need {list(each.shape)}"
+        for name, each in own.items()
+        if each is not None and name in given and given[name].shape != each.shape
+    ]
 
 
 def keeping_dtypes(

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from .._progress import with_progress
-from .._stacked import Stack, is_experts, stacks_of, why_not_served
+from .._stacked import Stack, foreign_choice, functions_of, stacks_of, why_not_served
 from .._unscaled import Unscaled
 from ..functional import Scaling
 from .experts import FrozenExperts, freeze_stack
@@ -25,7 +25,7 @@ def why_not_freezable(stack: Stack) -> str | None:
         return f"it has its own {stack.scale_key}"
     if not isinstance(module, FrozenExperts) and hasattr(module, "compute_dtype"):
         return "it has its own compute_dtype"
-    return why_not_served(module)
+    return why_not_served(module) or foreign_choice(functions_of(type(module)), module)
 
 
 def _first_expert(stack: Stack) -> nn.Linear:
@@ -40,7 +40,7 @@ def select_stacks(model: nn.Module, filter: Filter | None) -> dict[str, Stack]:
     """By the names of their weights. Experts are most of a model, so any left get a warning."""
     chosen, left = {}, {}
     for path, module in model.named_modules():
-        if "expert" in type(module).__name__.lower() and not is_experts(module):
+        if "expert" in type(module).__name__.lower() and not stacks_of(module):
             own = module.parameters(recurse=False)
             if filter is None and any(each.dim() == 3 and each.itemsize > 1 for each in own):
                 left[path] = "it does not follow transformers' experts interface"
@@ -48,10 +48,13 @@ def select_stacks(model: nn.Module, filter: Filter | None) -> dict[str, Stack]:
             name, why = f"{path}.{stack.key}".removeprefix("."), why_not_freezable(stack)
             if stack.is_frozen:
                 continue
+            try:
+                if why is None and (filter is None or filter(_first_expert(stack), name)):
+                    chosen[name] = stack
+            except Exception as error:  # it may look the layer up in the model
+                why = f"the filter raised {error!r} for {name}"
             if why is not None:
                 left[path] = why
-            elif filter is None or filter(_first_expert(stack), name):
-                chosen[name] = stack
     holders = Counter(id(p) for module in model.modules() for p in module._parameters.values())
     holders.subtract(id(stack.weight) for stack in chosen.values())
     for name in [name for name, stack in chosen.items() if holders[id(stack.weight)]]:
@@ -70,8 +73,7 @@ def quantized_stacks(
     done: dict[int, FrozenWeight] = {}
     for name, stack in with_progress(stacks.items(), "quantising experts"):
         if id(stack.weight) not in done:
-            weight = stack.as_rows(offloads.weight(*stack))
-            data, scale = map(stack.as_rows, quantized_stack(name, weight, scaling))
+            data, scale = quantized_stack(name, stack, offloads.weight(*stack), scaling)
             parameter = nn.Parameter(data, requires_grad=False)
             done[id(stack.weight)] = FrozenWeight(parameter, Scales(scale, scaling))
     return {stack: done[id(stack.weight)] for stack in stacks.values()}

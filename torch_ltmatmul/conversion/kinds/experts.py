@@ -8,17 +8,21 @@ from ..._classes import Method
 from ..._libraries import has_foreign_forward
 from ..._matching.gates import Formula
 from ..._stacked import (
+    FROZEN_GATE,
     INTERFACE,
+    PATCHED,
     binder,
+    chosen_home,
+    foreign_choice,
+    functions_of,
     is_experts,
     run,
     stack_keys,
     stacks_of,
-    stock_forward,
     why_not_served,
 )
 from ...functional._subclasses import has_foreign, has_subclass
-from ...quantized.experts import FROZEN_GATE, FrozenExperts
+from ...quantized.experts import FrozenExperts
 from ...quantized.stacks import granularity_of
 from .patches import passing_for
 
@@ -31,19 +35,13 @@ def is_convertible(module: nn.Module) -> bool:
     return is_wide and why_not_served(module) is None
 
 
-def _is_stock_choice(functions: Any, module: Any) -> bool:
-    """A function from elsewhere was asked for, and may do more, such as exchange tokens."""
-    function = functions.get(module.config._experts_implementation)
-    return function is None or getattr(function, "__module__", None) == INTERFACE
-
-
 def make_forward(stock: type[nn.Module], name: str) -> Method:
     recognised, bind = getattr(stock, name), binder(stock)
-    functions = stock_forward(stock).__globals__["ALL_EXPERTS_FUNCTIONS"]
+    functions = functions_of(stock)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         current, call = getattr(stock, name), bind(args, kwargs)
-        if current is recognised and call is not None and _is_stock_choice(functions, self):
+        if current is recognised and call is not None and chosen_home(functions, self) == INTERFACE:
             # By attribute, which is how an adapter on a stack adds itself.
             first, last = (getattr(self, key) for key in stack_keys(self))
             is_plain = isinstance(call[0], Tensor) and not has_subclass(*call, first, last)
@@ -63,8 +61,7 @@ def _describe(module: nn.Module, formula: Formula | None) -> str:
 
 def _obstacle(module: Any) -> str | None:
     """What keeps converted experts from our op at present."""
-    functions = stock_forward(type(module)).__globals__["ALL_EXPERTS_FUNCTIONS"]
-    if not _is_stock_choice(functions, module):
+    if chosen_home(functions_of(type(module)), module) != INTERFACE:
         return f"its experts_implementation is {module.config._experts_implementation!r}"
     for key, weight in ((each.key, each.weight) for each in stacks_of(module)):
         if has_foreign(weight):
@@ -81,11 +78,13 @@ def verdict(module: nn.Module, unseen: str) -> tuple[str, str | None, str] | Non
         return ("skipped", None, why_not_served(module) or unseen) if is_experts(module) else None
     if has_foreign_forward(module):
         return "unfused", None, "its forward has been replaced on the instance"
+    if not is_experts(module):
+        return "unfused", None, PATCHED
     if is_frozen:
+        if choice := foreign_choice(functions_of(type(module)), module):
+            return "unfused", None, choice
         first = next(each for each in stacks_of(module) if each.is_frozen)
         return "fused", granularity_of(first), _describe(module, state[FROZEN_GATE])
-    if not is_experts(module):
-        return "unfused", None, "its class's forward has been replaced"
     if obstacle := _obstacle(module):
         return "unfused", None, obstacle
     return "fused", None, _describe(module, state[GATE])
