@@ -128,6 +128,10 @@ def ninja_variables(torch: PyTorch, toolkit: Toolkit | None) -> dict[str, list[s
             *COMMON_FLAGS,
             "-O3",
             "--expt-relaxed-constexpr",
+            # With GNU's extensions, glibc 2.41 and later declare `rsqrt` and `sinpi` in a way that
+            # clashes with the headers of CUDA before 13.2.
+            "-U_GNU_SOURCE",
+            "-D_DEFAULT_SOURCE",
             f"-Xcompiler={','.join(HOST_FLAGS)}",
             # nvcc finds the headers beside it by itself.
             *(f"-I{home}/include" for home in toolkit.homes[1:]),

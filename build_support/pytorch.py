@@ -10,8 +10,8 @@ from pathlib import Path
 
 from . import BuildError, major_minor
 
-OLDEST_TORCH = (2, 11)
-OLDEST_CUDA = (13, 0)
+OLDEST_TORCH = (2, 10)
+OLDEST_CUDA = (12, 8)
 TORCH_DIR = "TORCH_LTMATMUL_TORCH_DIR"
 
 _PRINT_ORIGIN = "import importlib.util as u; s = u.find_spec('torch'); print(s and s.origin or '')"
@@ -32,10 +32,10 @@ class PyTorch:
 
     def objection(self) -> str | None:
         if major_minor(self.version) < OLDEST_TORCH:
-            return f"torch_ltmatmul needs PyTorch 2.11 or newer, but {self.home} is {self.version}."
+            return f"torch_ltmatmul needs PyTorch 2.10 or newer, but {self.home} is {self.version}."
         if self.cuda and major_minor(self.cuda) < OLDEST_CUDA:
             return (
-                "torch_ltmatmul needs a PyTorch built for CUDA 13.0 or newer, or for no CUDA, but "
+                "torch_ltmatmul needs a PyTorch built for CUDA 12.8 or newer, or for no CUDA, but "
                 f"{self.home} is {self.version}, built for CUDA {self.cuda}."
             )
         return None

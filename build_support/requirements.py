@@ -9,9 +9,9 @@ from . import major_minor
 from .pytorch import OLDEST_TORCH, PyTorch, checked
 from .toolkit import system_toolkit, wheel_requirement
 
-ANY_TORCH = "torch>={}.{}".format(*OLDEST_TORCH)
-# NVIDIA's containers have versions such as 2.11.0a0, which come before 2.11.
-ANY_TORCH_OR_PREVIEW = f"{ANY_TORCH}.0.dev0"
+TORCH_TO_FETCH = "torch>=2.11"  # PyPI's older ones are for a CUDA whose compiler it lacks
+# NVIDIA's containers have versions such as 2.10.0a0, which come before 2.10.
+ANY_TORCH = "torch>={}.{}.0.dev0".format(*OLDEST_TORCH)
 RUNTIME = ["tqdm"]
 
 
@@ -20,7 +20,7 @@ def to_build(torch: PyTorch | None) -> list[str]:
     if torch is not None and checked(torch).cuda is None:
         return []
     compiler = [] if system_toolkit(torch) else [wheel_requirement(torch)]
-    return compiler if torch else [ANY_TORCH, *compiler]
+    return compiler if torch else [TORCH_TO_FETCH, *compiler]
 
 
 def _pin_could_replace_the_users_torch() -> bool:
@@ -35,5 +35,5 @@ def _pin_could_replace_the_users_torch() -> bool:
 def to_run(torch: PyTorch | None) -> list[str]:
     """Pins PyTorch's minor version where that is safe. Elsewhere the import's check must do."""
     if torch is None or _pin_could_replace_the_users_torch():
-        return [ANY_TORCH_OR_PREVIEW, *RUNTIME]
+        return [ANY_TORCH, *RUNTIME]
     return ["torch=={}.{}.*".format(*major_minor(torch.version)), *RUNTIME]

@@ -12,6 +12,7 @@ from . import BuildError, major_minor
 from .pytorch import OLDEST_CUDA, PyTorch
 
 USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
+MAJOR_ON_PYPI = 13  # of its newest PyTorch, and the first of which it has a whole nvcc
 
 # Extras of NVIDIA's cuda-toolkit package, which pins versions that work together.
 _COMPILER_EXTRAS = ("cccl", "crt", "cudart", "nvcc", "nvvm")
@@ -32,7 +33,7 @@ class Toolkit:
 
 def _major(torch: PyTorch | None) -> int:
     """Without a PyTorch yet, that of the one which PyPI is expected to give."""
-    return major_minor(torch.cuda)[0] if torch and torch.cuda else OLDEST_CUDA[0]
+    return major_minor(torch.cuda)[0] if torch and torch.cuda else MAJOR_ON_PYPI
 
 
 def _missing_headers(*homes: Path) -> list[str]:
@@ -53,6 +54,8 @@ def _objection(toolkit: Toolkit) -> str | None:
     # The sonames carry the major version, and a second cuBLASLt in the process breaks PyTorch's.
     if major_minor(release[1])[0] != toolkit.major:
         return f"is CUDA {release[1]}, and PyTorch needs CUDA {toolkit.major}"
+    if major_minor(release[1]) < OLDEST_CUDA:
+        return f"is CUDA {release[1]}, and the oldest that serves is 12.8"
     if missing := _missing_headers(*toolkit.homes):
         return f"lacks {', '.join(missing)}"
     return None
@@ -95,10 +98,20 @@ def wheel_toolkit(torch: PyTorch) -> Toolkit | None:
     return toolkit if homes and _objection(toolkit) is None else None
 
 
+def can_be_had(torch: PyTorch) -> bool:
+    return _major(torch) >= MAJOR_ON_PYPI or system_toolkit(torch) is not None
+
+
 def wheel_requirement(torch: PyTorch | None) -> str:
     if torch is None:
         # The PyTorch that is fetched alongside pins the version, and brings the libraries.
         return f"cuda-toolkit[{','.join(_COMPILER_EXTRAS)}]"
+    if _major(torch) < MAJOR_ON_PYPI:
+        raise BuildError(
+            f"PyTorch {torch.version} needs a toolkit of CUDA {torch.cuda}, and PyPI has no "
+            "compiler for that. Install NVIDIA's toolkit, or conda-forge's with "
+            f"`conda install -c conda-forge cuda-toolkit={torch.cuda}`, and set CUDA_HOME."
+        )
     lacks_libraries = _missing_headers(_wheels_in(torch.home.parent, _major(torch)))
     extras = _COMPILER_EXTRAS + (_LIBRARY_EXTRAS if lacks_libraries else ())
     return f"cuda-toolkit[{','.join(extras)}]=={torch.cuda}.*"

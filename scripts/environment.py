@@ -36,7 +36,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def has_suitable_torch() -> bool:
     torch = importable_torch()
-    return torch is not None and torch.objection() is None
+    return torch is not None and torch.objection() is None and toolkit.can_be_had(torch)
 
 
 def is_met(requirement: str) -> bool:

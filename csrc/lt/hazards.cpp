@@ -9,6 +9,8 @@
 #include <initializer_list>
 #include <limits>
 
+#include "lt/since_12_9.h"
+
 namespace ltmatmul::lt {
 namespace {
 
@@ -46,7 +48,7 @@ bool misreads_inputs(const Problem& problem) {
   const bool narrows_fp32 = problem.compute == CUBLAS_COMPUTE_32F_FAST_TF32 ||
                             problem.compute == CUBLAS_COMPUTE_32F_FAST_16F ||
                             problem.compute == CUBLAS_COMPUTE_32F_FAST_16BF ||
-                            problem.compute == CUBLAS_COMPUTE_32F_EMULATED_16BFX9;
+                            problem.compute == kComputeBf16x9;
   return narrows_fp32 && problem.a.type != CUDA_R_32F && problem.a.type != CUDA_C_32F;
 }
 

@@ -11,6 +11,7 @@
 
 #include "lt/descriptors.h"
 #include "lt/error.h"
+#include "lt/since_12_9.h"
 
 namespace ltmatmul::lt {
 namespace {
@@ -56,6 +57,7 @@ std::optional<int64_t> capability(const Algorithm& algorithm, int attribute) {
 class CublasLt final : public Library {
  public:
   std::vector<Algorithm> suggest(const Problem& problem, int count) override {
+    if (is_too_new(problem, cublasLtGetVersion())) return {};
     cublasLtMatmulPreferenceOpaque_t preference{};
     require(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
     const auto prefer = [&](int attribute, auto value) {
@@ -93,6 +95,7 @@ class CublasLt final : public Library {
   }
 
   std::optional<size_t> check(const Problem& problem, const Algorithm& algorithm) override {
+    if (is_too_new(problem, cublasLtGetVersion())) return std::nullopt;
     const RelaxedCapture relaxed;
     const Layouts layouts(problem);
     Operation operation(problem);

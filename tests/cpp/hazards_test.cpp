@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "lt/since_12_9.h"
 #include "problems.h"
 
 namespace ltmatmul::lt {
@@ -63,7 +64,7 @@ TEST(LongRows, AreRefusedFromTwoGibibytesInAnyMatrix) {
 
 TEST(MisreadInputs, NarrowingComputeTypesAreForFloat32Alone) {
   for (const auto compute : {CUBLAS_COMPUTE_32F_FAST_TF32, CUBLAS_COMPUTE_32F_FAST_16F,
-                             CUBLAS_COMPUTE_32F_FAST_16BF, CUBLAS_COMPUTE_32F_EMULATED_16BFX9}) {
+                             CUBLAS_COMPUTE_32F_FAST_16BF, kComputeBf16x9}) {
     Problem problem = linear(16);
     problem.compute = compute;
     problem.d.type = CUDA_R_32F;

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "lt/since_12_9.h"
 #include "problems.h"
 
 namespace ltmatmul::lt {
@@ -15,6 +16,24 @@ TEST(Problem, EveryFieldHasItsOwnName) {
   const auto& names = problem_field_names();
   EXPECT_EQ(names.size(), ProblemFields{}.size());
   EXPECT_EQ(std::set(names.begin(), names.end()).size(), names.size());
+}
+
+#if CUBLAS_VERSION >= 120900
+static_assert(kScaleForEachRow == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+static_assert(kScaleFor1x128 == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+static_assert(kScaleFor128x128 == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+static_assert(kComputeBf16x9 == CUBLAS_COMPUTE_32F_EMULATED_16BFX9);
+#endif
+
+TEST(Problem, AnOldLibraryIsNotAskedForWhatItLacks) {
+  EXPECT_FALSE(is_too_new({}, 120804));
+  EXPECT_FALSE(is_too_new({.a_scale = CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 + 1}, 120804));
+  for (const Problem& problem :
+       {Problem{.a_scale = kScaleForEachRow + 1}, Problem{.b_scale = kScaleFor128x128 + 1},
+        Problem{.compute = kComputeBf16x9}}) {
+    EXPECT_TRUE(is_too_new(problem, 120804));
+    EXPECT_FALSE(is_too_new(problem, 120901));
+  }
 }
 
 // Plan files store fields by name, so a name out of step would change a saved problem's meaning.

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-OLDEST = "2.11.0"
+OLDEST = "2.11.0"  # of those that PyPI has for CUDA 13
 DEMO = ("--steps", "2", "--width", "64", "--depth", "1", "--context", "8", "--batch", "2")
 UV = ("uv", "--quiet")
 

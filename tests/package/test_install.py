@@ -90,7 +90,7 @@ def test_named_torch_comes_first_and_is_checked(bare, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "cuda", "message"),
-    [("2.9.1", "13.0", r"2\.11 or newer, but .* is 2\.9\.1"), ("2.11.0", "12.8", r"CUDA 12\.8")],
+    [("2.9.1", "13.0", r"2\.10 or newer, but .* is 2\.9\.1"), ("2.11.0", "12.6", r"CUDA 12\.6")],
 )
 def test_unsuitable_torch_is_refused_and_not_replaced(bare, version, cuda, message):
     with pytest.raises(BuildError, match=message):
@@ -114,13 +114,27 @@ def test_condas_toolkit_is_found(bare):
     assert f"-L{target}/lib" in variables["link_flags"]
 
 
-@pytest.mark.parametrize("version", ["2.11.0a0+eb65b36.nv26.2", "2.11.0.dev20260101+cu130"])
+@pytest.mark.parametrize("version", ["2.10.0a0+b558c98.nv25.11", "2.11.0.dev20260101+cu130"])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_a_pre_release_of_torch_is_kept(bare, monkeypatch, version, installer):
     if installer == "uv":
         monkeypatch.setenv("UV", "/bin/uv")
     torch = pytorch.checked(fake_torch(bare, version))
     assert Requirement(requirements.to_run(torch)[0]).specifier.contains(version, prereleases=True)
+
+
+def test_cuda_12_needs_a_toolkit_of_the_users(bare):
+    torch = fake_torch(bare / "packages", "2.10.0+cu128", "12.8")
+    for too_old in (None, "12.4"):
+        if too_old:
+            fake_headers(fake_nvcc(bare, too_old))
+        assert not toolkit.can_be_had(torch)
+        with pytest.raises(BuildError, match=r"conda-forge cuda-toolkit=12\.8"):
+            requirements.to_build(torch)
+    fake_nvcc(bare, "12.9")
+    assert requirements.to_build(torch) == []
+    flags = compilation.ninja_variables(torch, toolkit.find_toolkit(torch))["link_flags"]
+    assert "-l:libcublasLt.so.12" in flags
 
 
 def test_only_what_is_missing_is_fetched(bare):
@@ -229,7 +243,7 @@ def test_torch_is_pinned_unless_that_could_replace_the_users(bare, monkeypatch, 
         monkeypatch.setenv("UV", "/bin/uv")
     if case == "python -m build":
         monkeypatch.setattr(sys, "prefix", "/tmp/build-env-a1b2c3d4")
-    expected = "torch==2.12.*" if case == "plain" else "torch>=2.11.0.dev0"
+    expected = "torch==2.12.*" if case == "plain" else "torch>=2.10.0.dev0"
     assert requirements.to_run(fake_torch(bare)) == [expected, "tqdm"]
 
 
@@ -248,5 +262,5 @@ def test_sdist_holds_the_sources_and_fits_any_torch(tmp_path):
     absent = {str(path.relative_to(source)) for path in files} - set(members)
     assert absent <= {"torch_ltmatmul/_built_for.txt"}
     assert "torch_ltmatmul/_built_for.txt" not in members
-    assert "Requires-Dist: torch>=2.11.0.dev0\n" in metadata
+    assert "Requires-Dist: torch>=2.10.0.dev0\n" in metadata
     assert "Dynamic: requires-dist\n" in metadata

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 
+#include "lt/since_12_9.h"
 #include "ops/core/activations.h"
 #include "ops/gemm/records.h"
 
@@ -28,9 +29,9 @@ int64_t scale_field(const Scale& scale) {
   // In the order of Grain.
   constexpr std::array<int64_t, 7> kModes{-1,
                                           CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
-                                          CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
-                                          CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
-                                          CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+                                          lt::kScaleForEachRow,
+                                          lt::kScaleFor1x128,
+                                          lt::kScaleFor128x128,
                                           CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0,
                                           CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
   return kModes[static_cast<size_t>(scale.grain)] + 1;

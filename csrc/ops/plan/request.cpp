@@ -2,6 +2,8 @@
 
 #include "ops/plan/scales.h"
 
+#include "lt/since_12_9.h"
+
 namespace ltmatmul::ops {
 namespace {
 
@@ -10,7 +12,7 @@ constexpr std::array<ComputeType, 7> kComputeTypes{{
     {"tf32", CUBLAS_COMPUTE_32F_FAST_TF32, at::kFloat},
     {"fast_fp16", CUBLAS_COMPUTE_32F_FAST_16F, at::kFloat},
     {"fast_bf16", CUBLAS_COMPUTE_32F_FAST_16BF, at::kFloat},
-    {"bf16x9", CUBLAS_COMPUTE_32F_EMULATED_16BFX9, at::kFloat},
+    {"bf16x9", lt::kComputeBf16x9, at::kFloat},
     {"fp16", CUBLAS_COMPUTE_16F, at::kHalf},
     {"fp64", CUBLAS_COMPUTE_64F, at::kDouble},
 }};
