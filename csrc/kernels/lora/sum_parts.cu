@@ -1,9 +1,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <cstring>
-#include <type_traits>
-
 #include "kernels/launch.cuh"
 #include "kernels/lora/lora_kernels.h"
 
@@ -49,26 +46,15 @@ __device__ float4 sum_of_share(const PartSum& sum, int64_t first, int64_t share)
   return total;
 }
 
-template <typename T>
-__device__ void store(const PartSum& sum, int64_t first, const float4& total) {
-  using Word = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+__device__ void store(const PartSum& sum, int64_t index, float value) {
   const int64_t columns = sum.extent.columns;
-  const auto address = [&](int64_t index) {
-    if (sum.out.ld != columns) index = index / columns * sum.out.ld + index % columns;
-    return static_cast<T*>(sum.out.data) + index;
-  };
-  const T values[kWidth] = {T(sum.alpha * total.x), T(sum.alpha * total.y), T(sum.alpha * total.z),
-                            T(sum.alpha * total.w)};
-  T* const target = address(first);
-  if (columns % kWidth == 0 && reinterpret_cast<uintptr_t>(target) % sizeof(Word) == 0) {
-    Word word;
-    memcpy(&word, values, sizeof(word));
-    __stwb(reinterpret_cast<Word*>(target), word);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    if (first + i < sum.extent.rows * columns) *address(first + i) = values[i];
+  if (sum.out.ld != columns) index = index / columns * sum.out.ld + index % columns;
+  if (sum.extent.dtype == Dtype::kFloat) {
+    static_cast<float*>(sum.out.data)[index] = value;
+  } else if (sum.extent.dtype == Dtype::kHalf) {
+    static_cast<__half*>(sum.out.data)[index] = __float2half(value);
+  } else {
+    static_cast<__nv_bfloat16*>(sum.out.data)[index] = __float2bfloat16(value);
   }
 }
 
@@ -95,13 +81,10 @@ __global__ void __launch_bounds__(kThreads) sum_parts_kernel(PartSums sums) {
     if (threadIdx.x >= across) return;
     for (unsigned i = threadIdx.x + across; i < kThreads; i += across) add(total, shares[i]);
   }
-  if (first >= size) return;
-  if (sum.extent.dtype == Dtype::kFloat) {
-    store<float>(sum, first, total);
-  } else if (sum.extent.dtype == Dtype::kHalf) {
-    store<__half>(sum, first, total);
-  } else {
-    store<__nv_bfloat16>(sum, first, total);
+  const float values[kWidth] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (first + i < size) store(sum, first + i, sum.alpha * values[i]);
   }
 }
 
