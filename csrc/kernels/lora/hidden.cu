@@ -50,8 +50,8 @@ __device__ Packed packed(const Values& values) {
   Packed result;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float* pair = &values[i / 2][i % 2 * 2];
-    result.at[i / 2][i % 2] = rounded_pair<T>({pair[0], pair[1]});
+    const int first = i % 2 * 2;
+    result.at[i / 2][i % 2] = rounded_pair<T>({values[i / 2][first], values[i / 2][first + 1]});
   }
   return result;
 }
@@ -63,6 +63,7 @@ __device__ Packed masked(Packed values, const Packed& kept) {
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing.
+// NOLINTNEXTLINE(misc-const-correctness): the PTX writes the target
 __device__ void start_copy_if(bool copies, uint4* target, const void* source) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
@@ -147,11 +148,12 @@ class Walk {
     return side == kGate ? args_.gate : args_.up;
   }
 
+  [[nodiscard]] __device__ unsigned columns() const { return args_.extent.columns; }
   [[nodiscard]] __device__ bool is_gated() const { return args_.up.data != nullptr; }
   [[nodiscard]] __device__ bool drops() const { return args_.mask.seed != nullptr; }
 
   [[nodiscard]] __device__ bool is_inside(unsigned row) const {
-    return row < end_row_ && column_ < static_cast<unsigned>(args_.extent.columns);
+    return row < end_row_ && column_ < columns();
   }
 
   __device__ void fill_with_ones() {
@@ -301,7 +303,8 @@ class Walk {
 
   // A thread adds up two neighbouring ranks of one row over the warps.
   __device__ void write_low_parts(unsigned first_row) const {
-    constexpr int kPairs = S::kRowSums * kRank / 8 * 64;
+    constexpr unsigned kPairsOfSide = kRank / 8 * 64;
+    constexpr unsigned kPairs = S::kRowSums * kPairsOfSide;
 #pragma unroll
     for (unsigned first = 0; first < kPairs; first += kThreads) {
       const unsigned pair = first + threadIdx.x;
@@ -312,7 +315,7 @@ class Walk {
         const float2 part = reinterpret_cast<const float2*>(shared_.row_sums[turn_][warp])[pair];
         sum = {sum.x + part.x, sum.y + part.y};
       }
-      const bool is_up = pair >= kRank / 8 * 64;
+      const bool is_up = pair >= kPairsOfSide;
       const HiddenAdapter& of = adapter(kBackward ? kGate : kLast);
       const unsigned ranks = is_up ? args_.of_up.rank : of.rank;
       const unsigned row = first_row + pair % 2 * 8 + pair / 8 % 8;
@@ -331,7 +334,7 @@ class Walk {
 
   __device__ void write_factor_parts(int side) const {
     const HiddenAdapter& of = adapter(side);
-    if (column_ >= args_.extent.columns) return;
+    if (int64_t{column_} >= args_.extent.columns) return;
     float* parts = of.factor_parts + slab_ * of.slab_stride + column_ * of.column_stride;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {

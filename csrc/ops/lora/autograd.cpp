@@ -15,7 +15,7 @@ template <typename Call, typename Visitor>
 void for_each_argument(Call& call, LoraGradients& grads, Visitor visit) {
   visit(call.input, grads.input);
   for (const LayerSlot slot : kSlots) {
-    auto& adapter = call.layers[slot].adapter;
+    auto& adapter = call.layers[slot].adapter;  // NOLINT(misc-const-correctness): some change it
     if (!adapter) continue;
     visit(adapter.a, grads.a[slot]);
     visit(adapter.b, grads.b[slot]);

@@ -127,10 +127,10 @@ TensorPair composed_hidden(const Hidden& hidden, double last_scale) {
 
 HiddenGradients composed_hidden_backward(const HiddenBackward& args) {
   const Hidden hidden = with_adapters(args.hidden, args.policy);
-  const auto back = [&](const Tensor& grad, const Tensor& factor, double alpha,
+  const auto back = [&](const Tensor& left, const Tensor& factor, double alpha,
                         const Tensor& addend = {}) -> Tensor {
     if (!factor.defined()) return {};
-    return call::lora_product({Role::kGradInput, grad, factor, alpha, addend, false, args.policy});
+    return call::lora_product({Role::kGradInput, left, factor, alpha, addend, false, args.policy});
   };
   const auto over_tokens = [&](const Tensor& left, const Tensor& right) -> Tensor {
     if (!right.defined()) return {};
