@@ -53,7 +53,7 @@ def assert_raises(fn, arguments, device, message):
         ({"activation": torch.sin}, "do not match: got float32 [10, 8]"),
         ({"activation": lambda pre: pre[:2, :4]}, "its 10 rows, but gave [2, 4]"),
         ({"activation": torch.sin, "index": ones(4, 2).long()}, "torch.int64 [4, 2]"),
-        ({"activation": torch.sin, "gate_up_weight": ones(0, 4, 16)}, "at least one expert"),
+        ({"activation": torch.sin, "down_weight": ones(2, 16, 8)}, "[3, 8, 16] and [2, 16, 8]"),
     ],
 )
 def test_experts(device, changes, message):
@@ -75,6 +75,15 @@ def test_experts(device, changes, message):
 )
 def test_grouped_linear(device, changes, message):
     assert_raises(lt.grouped_linear, GROUPED | changes, device, message)
+
+
+def test_a_subclass_is_refused():
+    class Marked(torch.Tensor):
+        pass
+
+    for fn, given in ((lt.experts, EXPERTS), (lt.grouped_linear, GROUPED)):
+        with pytest.raises(TypeError, match="take plain tensors, but got the subclass Marked"):
+            fn(**given | {"input": given["input"].as_subclass(Marked)})
 
 
 @pytest.mark.parametrize("name", EXPERTS)

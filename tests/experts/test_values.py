@@ -145,6 +145,14 @@ def test_float32_routing_weights_are_not_rounded(device):
     assert_equal(torch.autograd.grad(out, weights)[0], torch.ones_like(weights))
 
 
+def test_a_float32_routing_gradient_may_pass_the_range_of_float16(device):
+    index = torch.zeros(1, 1, dtype=torch.int64)
+    input, _, first, down, *biases = operands(index, 2, 8, 8, FP16, device, bias=True)
+    weights = torch.ones(1, 1, device=device, requires_grad=True)
+    out = our_experts(index, input, weights, first, 0 * down, None, torch.ones_like(biases[1]))
+    assert torch.autograd.grad(out, weights, torch.full_like(out, 2**14))[0].item() == 2**17
+
+
 def test_strided_and_unaligned_operands(device):
     index = routing(12, 2, 3).to(device)
     input, weights, first, down, *biases = operands(index, 3, 32, 16, BF16, device, bias=True)

@@ -12,6 +12,8 @@ from ._subclasses import refuse_foreign
 
 Gate = Literal["halves", "interleaved", "none"]
 
+_PLAIN_ONLY = "experts take plain tensors"
+
 _grouped_linear: Callable[..., Tensor] = ops.lt_grouped_linear.default
 _experts: Callable[..., Tensor] = ops.lt_experts.default
 
@@ -44,7 +46,7 @@ def grouped_linear(
         >>> lt.grouped_linear(torch.ones(4, 1), weight, offsets).flatten()
         tensor([ 1., 10., 10.,  0.])
     """
-    refuse_foreign(input, weight, offsets, bias, weight_scale)
+    refuse_foreign(input, weight, offsets, bias, weight_scale, rule=_PLAIN_ONLY)
     return _grouped_linear(input, weight, offsets, bias, weight_scale)
 
 
@@ -76,7 +78,8 @@ def experts(
         routing_weights: `[..., top]`, of any floating-point dtype. Autocast leaves them alone.
         gate_up_weight, down_weight: `[E, 2H, K]` and `[E, N, H]`, as in `grouped_linear`.
         activation: a name, or a function that is the whole gate. It takes the first layer's output
-            `[rows, 2H]` to the hidden layer `[rows, H]`, and must treat each row on its own.
+            `[rows, 2H]` to the hidden layer `[rows, H]`, and must treat each row on its own. It gets
+            a row of zeros for each index outside `[0, E)`, and must be finite there.
         gate_up_bias, down_bias: `[E, 2H]` and `[E, N]`.
         gate: `"halves"` has the gate before up, and `"interleaved"` has it in the even columns.
             With `"none"` the first layer has H outputs, and there is no up.
@@ -92,7 +95,7 @@ def experts(
     """
     first = gate_up_weight, gate_up_bias, gate_up_scale
     down = down_weight, down_bias, down_scale
-    refuse_foreign(input, index, routing_weights, *first, *down)
+    refuse_foreign(input, index, routing_weights, *first, *down, rule=_PLAIN_ONLY)
     if callable(activation):
         if gate != "halves" or limit is not None or up_offset != 0:
             raise ValueError(
@@ -145,6 +148,11 @@ def _around_a_function(
     down: _Stack,
 ) -> Tensor:
     _check_routing(input, index, weights)
+    if not (first[0].dim() == down[0].dim() == 3 and first[0].shape[0] == down[0].shape[0]):
+        raise RuntimeError(
+            "gate_up_weight [E, 2H, K] and down_weight [E, N, H] do not match: "
+            f"got {list(first[0].shape)} and {list(down[0].shape)}"
+        )
     count = input.shape[:-1].numel()
     offsets, tokens, slots, places = ops._sort_slots(
         index.reshape(count, index.shape[-1]), first[0].shape[0]

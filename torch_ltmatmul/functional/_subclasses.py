@@ -36,11 +36,13 @@ def has_foreign(*operands: Tensor | None) -> bool:
     return False
 
 
-def refuse_foreign(*operands: Tensor | None) -> None:
+def refuse_foreign(
+    *operands: Tensor | None, rule: str = "FP8 layers take plain tensors and DTensors"
+) -> None:
     for operand in operands:
         if type(operand) not in _FOR_FP8 and operand is not None and _is_foreign(operand):
             raise TypeError(
-                "FP8 layers take plain tensors and DTensors, but got the subclass "
+                f"{rule}, but got the subclass "
                 f"{type(operand).__name__} of shape {list(operand.shape)}"
             )
 

@@ -51,13 +51,15 @@ std::array<bool, kCount> wanted_of(AutogradContext* ctx, const variable_list& sa
   return wanted;
 }
 
-// What the down layer's bias adds to the routing weights' gradient.
-Tensor bias_terms(const Tensor& grad, const Tensor& bias, const Tensor& index,
-                  const Tensor& places) {
+// What the down layer's bias adds to the routing weights' gradient. float16 lacks the range for it.
+Tensor bias_terms(const Tensor& grad, const Tensor& bias, const Tensor& index, const Tensor& places,
+                  int64_t policy) {
+  const ScalarType dtype = grad.scalar_type() == at::kHalf ? at::kFloat : grad.scalar_type();
+  const Tensor of_experts = std::get<0>(
+      ops::call::linear_backward(grad.to(dtype), std::nullopt, bias.to(dtype).t(), std::nullopt,
+                                 "none", false, dtype, std::nullopt, std::nullopt, false, policy));
   const Tensor absent = places.lt(0);
-  return ops::call::linear(grad, bias, std::nullopt)
-      .gather(1, index.to(at::kLong).masked_fill(absent, 0))
-      .masked_fill(absent, 0);
+  return of_experts.gather(1, index.to(at::kLong).masked_fill(absent, 0)).masked_fill(absent, 0);
 }
 
 // The places of ExpertsFunction's arguments that can have gradients.
@@ -96,7 +98,7 @@ variable_list gradients(const Tensor& grad, const Arguments& args, const Kept& k
     if (wanted[kRouting]) {
       Tensor sums =
           call::combine_rows(grad_factors, slots, slot_places).view_symint(index.sym_sizes());
-      if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places);
+      if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places, policy);
       grads[kRouting] = sums.to(routing_weights.scalar_type());
     }
   }

@@ -115,10 +115,13 @@ Tensor grouped_linear(const GroupedArguments& given) {
 
 }  // namespace
 
+bool is_aligned(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0;
+}
+
 Tensor dense(const Tensor& tensor) {
   if (!tensor.defined()) return tensor;
-  const bool aligned = reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0;
-  return aligned ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
+  return is_aligned(tensor) ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 void* data_of(const Tensor& tensor) {

@@ -7,6 +7,8 @@
 
 namespace ltmatmul::ops::experts {
 
+bool is_aligned(const Tensor& tensor);
+
 // Contiguous, and starting on 16 bytes. An undefined tensor stays so.
 Tensor dense(const Tensor& tensor);
 

@@ -22,10 +22,6 @@ constexpr int64_t kMostDequantizedBytes = int64_t{1} << 30;
 
 constexpr int64_t kMostGroupsOfPyTorch = 1023;
 
-bool is_aligned(const Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(data_of(tensor)) % 16 == 0;
-}
-
 // What decides the routes that can run, for both kinds of product.
 struct Step {
   const Context& context;
