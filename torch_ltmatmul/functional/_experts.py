@@ -78,8 +78,8 @@ def experts(
         routing_weights: `[..., top]`, of any floating-point dtype. Autocast leaves them alone.
         gate_up_weight, down_weight: `[E, 2H, K]` and `[E, N, H]`, as in `grouped_linear`.
         activation: a name, or a function that is the whole gate. It takes the first layer's output
-            `[rows, 2H]` to the hidden layer `[rows, H]`, and must treat each row on its own. It gets
-            a row of zeros for each index outside `[0, E)`, and must be finite there.
+            `[rows, 2H]` to the hidden layer `[rows, H]`, and must treat each row on its own. It
+            gets a row of zeros for each index outside `[0, E)`, and must be finite there.
         gate_up_bias, down_bias: `[E, 2H]` and `[E, N]`.
         gate: `"halves"` has the gate before up, and `"interleaved"` has it in the even columns.
             With `"none"` the first layer has H outputs, and there is no up.
