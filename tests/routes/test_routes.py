@@ -52,8 +52,8 @@ def test_the_cpu_runs_no_cublaslt():
     assert "no cuBLASLt" in repr(gemms)
 
 
-def test_the_library_is_version_13_or_newer():
-    assert lt.cublaslt_version() >= 130000
+def test_the_library_is_that_of_pytorchs_cuda():
+    assert lt.cublaslt_version() // 10000 == int(torch.version.cuda.split(".")[0])
 
 
 @pytest.mark.gpu
