@@ -23,7 +23,7 @@ cases=("${PYTHON:-python}" -m tests.support.sanitizer_cases)
 ours=(--kernel-name kns=ltmatmul)
 # cuBLASLt and PyTorch probe for features with calls that fail, which memcheck would report.
 start memcheck "${ours[@]}" --report-api-errors no --padding 256 "${cases[@]}"
-# This one crashes in cuBLASLt's Hopper kernels, even with them filtered out.
+# This one crashes in cuBLASLt's and PyTorch's Hopper GEMMs, even with them filtered out.
 start racecheck "${ours[@]}" "${cases[@]}" --no-gemms
 # This one must see every write, so it takes no filter, and no GEMM whose TMA stores it may miss.
 start initcheck "${cases[@]}" --no-gemms

@@ -181,11 +181,20 @@ def adapters(device):
 
 
 def experts(device):
-    """A group is empty, and some slots name no expert. PyTorch's GEMM ends in our kernels."""
+    """The loop's float32 GEMMs are not of the kind that racecheck crashes in."""
+    forms = [(BF16, 272, 24, route) for route in ("tiled", "streamed", "grouped")]
+    forms += [(FP16, 16, 8, "streamed"), (FP16, 16, 8, "grouped"), (FP32, 13, 5, "looped")]
+    return _experts(device, forms + [(dtype, 13, 5, "tiled") for dtype in DTYPES])
+
+
+def pytorchs_experts(device):
+    return _experts(device, [(BF16, 272, 24, "grouped_mm")])
+
+
+def _experts(device, forms):
+    """A group is empty, and some slots name no expert."""
     index = (torch.arange(70 * 3).view(70, 3) % 5 * 2 % 7).to(device)
-    routes = "tiled", "streamed", "grouped", "grouped_mm"
-    forms = [(BF16, 272, 24, route) for route in routes] + [(FP16, 16, 8, r) for r in routes[1:3]]
-    for dtype, k, h, route in forms + [(dtype, 13, 5, "tiled") for dtype in DTYPES]:
+    for dtype, k, h, route in forms:
         shapes = (70, k), (70, 3), (5, 2 * h, k), (5, k, h), (5, 2 * h), (5, k)
         leaves = [torch.randn(shape).to(dtype).to(device).requires_grad_() for shape in shapes]
         x, weights, first, down, first_bias, bias = leaves
@@ -233,7 +242,7 @@ def around_gemms(device):
 def run(device, *, gemms=True):
     """Returns the number of results."""
     count = 0
-    with_gemms = (around_gemms, heads) if gemms else ()
+    with_gemms = (around_gemms, heads, pytorchs_experts) if gemms else ()
     alone = pointwise, casts, decoding, widening, gates, norms, losses, adapters, experts
     for cases in (*alone, *with_gemms):
         for result in cases(device):
@@ -245,4 +254,6 @@ def run(device, *, gemms=True):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    # On a busy machine, autograd's thread may still be freeing tensors when Python ends, and abort.
+    torch.autograd.set_multithreading_enabled(False)
     print(run("cuda", gemms="--no-gemms" not in sys.argv), "results")
