@@ -26,7 +26,7 @@ start memcheck "${ours[@]}" --report-api-errors no --padding 256 "${cases[@]}"
 # This one crashes in cuBLASLt's and PyTorch's Hopper GEMMs, even with them filtered out.
 start racecheck "${ours[@]}" "${cases[@]}" --no-gemms
 # This one must see every write, so it takes no filter, and no GEMM whose TMA stores it may miss.
-start initcheck "${cases[@]}" --no-gemms
+start initcheck "${cases[@]}" --no-gemms --no-bulk_stores
 
 status=0
 for tool in memcheck racecheck initcheck; do

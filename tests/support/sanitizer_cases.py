@@ -182,9 +182,14 @@ def adapters(device):
 
 def experts(device):
     """The loop's float32 GEMMs are not of the kind that racecheck crashes in."""
-    forms = [(BF16, 272, 24, route) for route in ("tiled", "streamed", "grouped")]
-    forms += [(FP16, 16, 8, "streamed"), (FP16, 16, 8, "grouped"), (FP32, 13, 5, "looped")]
+    forms = [(BF16, 272, 24, "tiled"), (FP32, 13, 5, "looped")]
     return _experts(device, forms + [(dtype, 13, 5, "tiled") for dtype in DTYPES])
+
+
+def hoppers_experts(device):
+    """Backward never streams, so it takes our GEMM here too."""
+    sizes = (BF16, 272, 24), (FP16, 16, 8)
+    return _experts(device, [(*each, route) for each in sizes for route in ("streamed", "grouped")])
 
 
 def pytorchs_experts(device):
@@ -239,12 +244,13 @@ def around_gemms(device):
         yield lt.matmul_epilogue(batches, batches.mT).out
 
 
-def run(device, *, gemms=True):
-    """Returns the number of results."""
+def run(device, *, gemms=True, bulk_stores=True):
+    """Returns the number of results. `gemms` are those of libraries."""
     count = 0
-    with_gemms = (around_gemms, heads, pytorchs_experts) if gemms else ()
-    alone = pointwise, casts, decoding, widening, gates, norms, losses, adapters, experts
-    for cases in (*alone, *with_gemms):
+    chosen = [pointwise, casts, decoding, widening, norms, losses, adapters, experts]
+    chosen += [gates, hoppers_experts] * bulk_stores
+    chosen += [around_gemms, heads, pytorchs_experts] * gemms
+    for cases in chosen:
         for result in cases(device):
             if result is not None:
                 result.detach().cpu()
@@ -256,4 +262,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     # On a busy machine, autograd's thread may still be freeing tensors when Python ends, and abort.
     torch.autograd.set_multithreading_enabled(False)
-    print(run("cuda", gemms="--no-gemms" not in sys.argv), "results")
+    options = {name: f"--no-{name}" not in sys.argv for name in ("gemms", "bulk_stores")}
+    print(run("cuda", **options), "results")
