@@ -6,48 +6,51 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from .contenders import FP8, OURS
-from .model_tables import WALL_TIME, label
-from .models import MODELS
+from .contenders import COMPILED, FP8, LAYERWISE, NO_LOGITS, OURS
+from .model_tables import label
+from .models import ADAPTED_MODELS, LANGUAGE_MODELS, MIXTURES, MODELS, Model
 
 Results = Mapping[str, Any]
 
 
 class Figure(NamedTuple):
-    """The geometric mean of a table's column, over the cases whose names start with `prefix`."""
+    """One case in a table's column, or else the geometric mean of all."""
 
     name: str
     suite: str
     table: str
     column: str
-    prefix: str = ""
+    case: str | None = None
 
 
-def _model(name: str, variant: str = OURS, suffix: str = "") -> Figure:
-    model = MODELS[name]
-    return Figure(model.title + suffix, "models", WALL_TIME, "vs stock", label(model, variant))
+def _duel(suite: str, model: Model, variant: str = OURS, suffix: str = "") -> Figure:
+    case = label(model, variant)
+    table = f"{case} against {LAYERWISE}, wall time"
+    return Figure(model.title + suffix, suite, table, f"vs {LAYERWISE}", case)
+
+
+def _race(name: str, suite: str, model: Model, variant: str, peer: str) -> Figure:
+    table = f"{model.title} against {peer}, wall time"
+    return Figure(name, suite, table, f"vs {peer}", label(model, variant))
 
 
 GROUPS = {
-    "Whole models after lt.convert, forward + backward, wall time": (
-        *map(_model, MODELS),
-        _model("llama", FP8, ", FP8"),
+    "A converted model's training step against torch.compile, wall time": (
+        _race("GPT-2 small", "language", MODELS["gpt2"], OURS, COMPILED),
+        *(_duel("language", model) for model in LANGUAGE_MODELS.values()),
+        _duel("language", LANGUAGE_MODELS["llama3"], FP8, ", FP8"),
+        _race("8-layer Llama 8B, LoRA", "lora_model", ADAPTED_MODELS[16], NO_LOGITS, LAYERWISE),
+        _duel("experts_model", MIXTURES["qwen3"]),
     ),
-    "Layers, forward + backward, GPU time": (
-        Figure("Linear", "linear", "Linear with bias, forward + backward", "vs eager"),
-        Figure("Tanh-GELU MLP", "mlp", "tanh-GELU MLP", "vs eager"),
+    "Layers against eager bf16, GPU time": (
         Figure("SwiGLU", "gated", "SwiGLU", "vs eager"),
-        Figure("FP8 linear", "fp8", "Linear without bias, tensor scaling", "vs bf16"),
-    ),
-    "Layers, forward, GPU time": (
-        Figure("Linear + tanh GELU", "gelu", "Linear + tanh GELU, forward", "vs eager"),
+        Figure("SwiGLU with LoRA", "lora", "Against PEFT, GPU time", "vs PEFT"),
         Figure(
             "Decoding on FP8 weights",
             "decode",
             "After quantize_weights, forward, at decode sizes",
             "row vs bf16",
         ),
-        Figure("Unaligned linear", "unaligned", "Unaligned linear with bias, forward", "vs eager"),
     ),
 }
 
@@ -70,7 +73,7 @@ def _values(figure: Figure, runs: Sequence[Results]) -> list[float]:
     tables = [t for suite in suites for t in suite["tables"] if t["title"] == figure.table]
     for table in reversed(tables):
         rows = [row["cells"] for row in table["rows"]]
-        if values := [r.get(figure.column) for r in rows if r["case"].startswith(figure.prefix)]:
+        if values := [r.get(figure.column) for r in rows if figure.case in (None, r["case"])]:
             return [] if None in values else values
     return []
 
@@ -89,7 +92,7 @@ def _plot(axes: Any, groups: Mapping[str, Mapping[str, list[float]]]) -> None:
         axes.vlines(1, y - len(bars) + 0.45, y + 0.55, color=_INK, linewidth=1.2)
         y += 1.5
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.set_xticks([1], [f"stock PyTorch, 1{_TIMES}"])
+    axes.set_xticks([1], [f"baseline, 1{_TIMES}"])
     axes.set(xlim=(0, 1.08 * axes.get_xlim()[1]), ylim=(y - 0.9, -0.6))
     axes.tick_params(length=0)
     axes.set_frame_on(False)
@@ -114,7 +117,7 @@ def draw(runs: Sequence[Results], path: Path) -> list[str]:
         )
         axes = canvas.subplots()
         _plot(axes, groups)
-        caption = f"Speed-up over eager bf16 on {gpus}. Several shapes give their geometric mean."
+        caption = f"Speed-up on {gpus}. Several shapes give their geometric mean."
         canvas.supxlabel(caption, size=8)
         path.parent.mkdir(parents=True, exist_ok=True)
         undated = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
