@@ -19,7 +19,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", f"gpu: {NO_GPU}, and is skipped without one")
-    # Inductor's cache would keep serving an old backward after its formula has changed.
+    # A hit in Inductor's cache would skip the tracing that the tests are about.
     cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name

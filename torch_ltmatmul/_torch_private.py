@@ -195,11 +195,10 @@ def inductor_modes() -> dict[str, dict[str, Any]]:
     return dict(_require("torch._inductor:list_mode_options", "compile_options cannot work")())
 
 
-def register_graph_pass(kind: type, files: tuple[str, ...]) -> bytes:
-    """Lets Inductor cache what passes of this class make, and returns the hash of `files`."""
-    module, cost = "torch._inductor.custom_graph_pass", "compile_options cannot work"
-    _require(f"{module}:CustomGraphPass", cost).register(kind)
-    return bytes(_require(f"{module}:get_hash_for_files", cost)(files))
+def register_graph_pass(kind: type) -> None:
+    """Lets Inductor cache what passes of this class make."""
+    path = "torch._inductor.custom_graph_pass:CustomGraphPass"
+    _require(path, "compile_options cannot work").register(kind)
 
 
 def checkpoint_contexts(graph: fx.Graph) -> Any:

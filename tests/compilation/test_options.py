@@ -1,7 +1,6 @@
-"""`compile_options`: what it rewrites, what it leaves alone, and the caches behind it."""
+"""`compile_options`: what it rewrites, and what it leaves alone."""
 
 import math
-import pickle
 from functools import partial
 
 import pytest
@@ -374,37 +373,3 @@ def test_modes():
     assert our_ops(recorder.forward[0]) == BLOCK
     with pytest.raises(ValueError, match=r"one of default, .*reduce-overhead.* but got 'fast'"):
         lt.compile_options("fast")
-
-
-def test_the_pass_changes_with_the_version(monkeypatch):
-    def identity():
-        rewrite = lt.compile_options()["pre_grad_custom_pass"]
-        assert lt.__version__ in rewrite.uuid()
-        return pickle.dumps(rewrite)
-
-    before = identity()
-    assert identity() == before
-    monkeypatch.setattr(lt, "__version__", "99.0")
-    assert identity() != before
-
-
-def test_inductors_caches_keep_rewritten_and_stock_graphs_apart():
-    from torch._dynamo.utils import counters
-
-    def fn(x, up, down):  # nothing here makes Inductor build a kernel
-        return F.linear(F.linear(x, up), down)
-
-    x, up, _, down, *_ = operands(batch=(5,))
-    grad = torch.randn_like(x)
-    expected = output_and_gradients(fn, (x, up, down), grad)
-    counters.clear()
-    for options in (None, lt.compile_options(), None, lt.compile_options()):
-        torch.compiler.reset()
-        compiled = torch.compile(fn, options=options, fullgraph=True)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            actual = output_and_gradients(compiled, (x, up, down), grad)
-        torch.testing.assert_close(actual, expected)
-        names = {event.name for event in profile.events()}
-        ours = {"torch_ltmatmul::lt_linear", "torch_ltmatmul::_linear_backward"}
-        assert names & ours == (ours if options else set())
-    assert counters["aot_autograd"]["autograd_cache_hit"] == 2

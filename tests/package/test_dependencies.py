@@ -55,7 +55,7 @@ def imported_names(module):
 def own_imports(module):
     for name in imported_names(module):
         package, *parts = name.split(".")
-        if package != PACKAGE.name or parts == ["__version__"]:
+        if package != PACKAGE.name:
             continue
         prefixes = (parts[:count] for count in range(len(parts), -1, -1))
         files = (".".join(prefix + end) for prefix in prefixes for end in ([], ["__init__"]))

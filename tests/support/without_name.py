@@ -168,7 +168,6 @@ CASES = {
     "torch._inductor.virtualized:V.aot_compilation": no_dtype_reaches_aotinductor,
     "torch._inductor:list_mode_options": compile_options_refuse,
     "torch._inductor.custom_graph_pass:CustomGraphPass": compile_options_refuse,
-    "torch._inductor.custom_graph_pass:get_hash_for_files": compile_options_refuse,
     "torch:_disable_dynamo": dtensors_work_and_plain_operands_are_refused,
     "torch.distributed.tensor:DTensor._op_dispatcher._allow_implicit_replication": (
         dtensors_work_and_plain_operands_are_refused

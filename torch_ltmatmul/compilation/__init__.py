@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from torch import fx
 
 from .._torch_private import checkpoint_contexts, inductor_modes, register_graph_pass
 from ..flops import GEMM_OPS
+from ._caches import BUILD
 from ._rewrite import rewrite
 
 Mode = Literal["default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-
-_SOURCES = ("compilation/*.py", "_matching/*.py", "_activation_table.py", "functional/_traced.py")
 
 
 def _would_escape_its_policy(graph: fx.Graph) -> bool:
@@ -32,15 +30,14 @@ def _would_escape_its_policy(graph: fx.Graph) -> bool:
 class _RewritePass:
     """Dynamo compares it to reuse a compilation. The caches pickle it, or ask for its uuid."""
 
-    version: str
-    sources: bytes
+    build: str
 
     def __call__(self, graph: fx.Graph) -> None:
         if not _would_escape_its_policy(graph):
             rewrite(graph)
 
     def uuid(self) -> str:
-        return f"torch_ltmatmul-{self.version}-{self.sources.hex()}"
+        return self.build
 
 
 def compile_options(mode: Mode | None = None) -> dict[str, Any]:
@@ -55,13 +52,10 @@ def compile_options(mode: Mode | None = None) -> dict[str, Any]:
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
         >>> compiled = torch.compile(model, options=lt.compile_options("reduce-overhead"))
     """
-    from .. import __version__
-
     modes = inductor_modes()
     if mode not in (None, *modes):
         raise ValueError(f"mode must be None or one of {', '.join(modes)}, but got {mode!r}")
-    package = Path(__file__).parents[1]
-    files = tuple(str(file) for pattern in _SOURCES for file in sorted(package.glob(pattern)))
-    rewrite_pass = _RewritePass(__version__, register_graph_pass(_RewritePass, files))
-    ours = {"pre_grad_custom_pass": rewrite_pass, "use_pre_grad_passes": True}  # "lite" has it off
+    register_graph_pass(_RewritePass)
+    # The mode "lite" turns such passes off.
+    ours = {"pre_grad_custom_pass": _RewritePass(BUILD), "use_pre_grad_passes": True}
     return {**modes[mode or "default"], **ours}
