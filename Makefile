@@ -20,7 +20,7 @@ build:
 demo: export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(shell nvidia-smi --query-gpu=compute_cap \
   --format=csv,noheader 2>/dev/null | grep -Ex '[0-9]+\.[0-9]')),8.0)
 demo: build
-	$(RUN) python examples/train_gpt.py $(ARGS)
+	$(RUN) python examples/train_llama.py $(ARGS)
 
 test: build test-cpp
 	$(RUN) --extra test python -m pytest $(ARGS)

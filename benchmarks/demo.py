@@ -1,4 +1,4 @@
-"""The demo's GPT, trained on the standard library's sources with its step in a CUDA graph."""
+"""The examples' GPT, trained on the standard library's sources with its step in a CUDA graph."""
 
 import sys
 import sysconfig

@@ -1,24 +1,17 @@
-"""Trains one small GPT three times, with nn.Linear, lt.Linear and lt.MLP, and compares the runs.
-
-`--fp8` adds a fourth run, with FP8 in every block. All start from the same weights and see the
-same batches.
-"""
+"""Trains several forms of one model on the same batches, and prints a table of the runs."""
 
 import argparse
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from gpt import GPT, HEAD_WIDTH, OURS, STOCK, Layers, float8_layers
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
-from training import Trainer, draw_batches
+from training import HEAD_WIDTH, Trainer, draw_batches
 
-import torch_ltmatmul as lt
-
-RUNS = {"nn.Linear": STOCK, "lt.Linear": Layers(lt.Linear), "lt.Linear + lt.MLP": OURS}
 GPU_SIZES = {"steps": 200, "width": 512, "depth": 4, "context": 256, "batch": 32}
 CPU_SIZES = {"steps": 80, "width": 64, "depth": 2, "context": 64, "batch": 16}
 SIZE_HELP = {
@@ -30,19 +23,21 @@ SIZE_HELP = {
 }
 HELD_OUT_PART = 10  # the last tenth of the text is never trained on
 EVALUATION_BATCHES = 8
+MIB = 2**20
 
 
 class Result(NamedTuple):
-    training_loss: float
     held_out_loss: float
     tokens_per_second: float
+    kept_bytes: int
+    peak_bytes: int | None  # only a GPU counts them
     gemms: int
 
 
-def parse_arguments() -> tuple[argparse.Namespace, bytes]:
+def parse_arguments(description: str) -> tuple[argparse.Namespace, bytes]:
     """The settings, and the text to train on."""
     on_gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("file", nargs="?", type=Path, help="a text file (default: Python's help)")
     for name, default in (GPU_SIZES if on_gpu else CPU_SIZES).items():
         meaning = f"{SIZE_HELP[name]} (default: {default})"
@@ -77,15 +72,21 @@ def clock(device: str) -> float:
 
 
 def train(
-    name: str, layers: Layers, batches: Tensor, held_out: Tensor, args: argparse.Namespace
+    name: str,
+    build: Callable[[], nn.Module],
+    batches: Tensor,
+    held_out: Tensor,
+    args: argparse.Namespace,
 ) -> Result:
     torch.manual_seed(args.seed)
-    with torch.device(args.device):
-        model = GPT(args.width, args.depth, args.context, layers)
+    model = build().to(args.device)
     trainer = Trainer(model, args.learning_rate)
 
     # Loading kernels and building plans happen once, and are left out of the speed.
     gemms = trainer.explain(batches[0])
+    kept = trainer.bytes_kept(batches[0])
+    if batches.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
     warm_up = min(10, args.steps // 2)
     with tqdm(range(args.steps), desc=name, unit=" steps") as bar:
         for index in bar:
@@ -96,28 +97,26 @@ def train(
             if index % 25 == 24:  # reading the loss waits for the GPU
                 bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
         speed = (args.steps - warm_up) * args.batch * args.context / (clock(args.device) - start)
-    training_loss = trainer.evaluate(batches[:EVALUATION_BATCHES])
-    return Result(training_loss, trainer.evaluate(held_out), speed, len(gemms))
+    peak = torch.cuda.max_memory_allocated() if batches.is_cuda else None
+    return Result(trainer.evaluate(held_out), speed, kept, peak, len(gemms))
 
 
 def print_results(results: dict[str, Result]) -> None:
-    line = "{:<20}{:>15}{:>15}{:>12}{:>10}{:>28}".format
-    columns = (
-        "training loss",
-        "held-out loss",
-        "tokens/s",
-        "speed-up",
-        "our cuBLASLt GEMMs a step",
-    )
+    line = "{:<20}{:>14}{:>11}{:>10}{:>10}{:>10}{:>11}".format
+    columns = "held-out loss", "tokens/s", "speed-up", "kept MiB", "peak MiB", "our GEMMs"
     print("\n" + line("", *columns))
-    baseline = results["nn.Linear"].tokens_per_second
-    for name, (training, held_out, speed, gemms) in results.items():
-        losses = f"{training:.4f}", f"{held_out:.4f}"
-        print(line(name, *losses, f"{speed:,.0f}", f"{speed / baseline:.2f}x", gemms))
+    baseline = next(iter(results.values())).tokens_per_second
+    for name, (loss, speed, kept, peak, gemms) in results.items():
+        speeds = f"{speed:,.0f}", f"{speed / baseline:.2f}x"
+        memory = f"{kept / MIB:,.2f}", "-" if peak is None else f"{peak / MIB:,.1f}"
+        print(line(name, f"{loss:.4f}", *speeds, *memory, gemms))
+    print("\nKept: what a forward keeps for its backward. Our GEMMs: those of one step on a GPU.")
 
 
-def main() -> None:
-    args, text = parse_arguments()
+def compare(
+    models: Mapping[str, Callable[[], nn.Module]], text: bytes, args: argparse.Namespace
+) -> None:
+    """The first of `models` is the baseline."""
     if args.device == "cuda":
         print(f"Training on {torch.cuda.get_device_name()} under bf16 autocast.")
     else:
@@ -133,9 +132,4 @@ def main() -> None:
         draw_batches(part, count, args.batch, args.context, args.seed).to(args.device)
         for part, count in ((text[:split], args.steps), (text[split:], EVALUATION_BATCHES))
     )
-    runs = RUNS | ({f"FP8, {args.fp8} scaling": float8_layers(args.fp8)} if args.fp8 else {})
-    print_results({name: train(name, runs[name], batches, held_out, args) for name in runs})
-
-
-if __name__ == "__main__":
-    main()
+    print_results({name: train(name, models[name], batches, held_out, args) for name in models})

@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from training import HEAD_WIDTH, VOCABULARY
 
 import torch_ltmatmul as lt
 from torch_ltmatmul.functional import BlockScaling
-
-VOCABULARY = 256
-HEAD_WIDTH = 64
 
 
 class Layers(NamedTuple):

@@ -1,12 +1,14 @@
-"""The training recipe that the demo and the benchmarks share."""
+"""The training recipe that the demos and the benchmarks share."""
 
 import math
 
 import torch
-from gpt import GPT
 from torch import Tensor, nn
 
 import torch_ltmatmul as lt
+
+VOCABULARY = 256  # a token is a byte
+HEAD_WIDTH = 64
 
 
 def draw_batches(text: bytes, count: int, batch: int, context: int, seed: int) -> Tensor:
@@ -19,11 +21,11 @@ def draw_batches(text: bytes, count: int, batch: int, context: int, seed: int) -
 class Trainer:
     """AdamW with clipping, under bf16 autocast on a GPU. A step never waits for the GPU."""
 
-    def __init__(self, model: GPT, learning_rate: float, capturable: bool = False) -> None:
+    def __init__(self, model: nn.Module, learning_rate: float, capturable: bool = False) -> None:
         self.model = model
         self._peak_rate = learning_rate
         # A tensor, so that a step that was captured in a CUDA graph follows the schedule.
-        self._rate = torch.tensor(learning_rate, device=model.tokens.weight.device)
+        self._rate = torch.tensor(learning_rate, device=next(model.parameters()).device)
         self._optimizer = torch.optim.AdamW(
             model.parameters(), self._rate, betas=(0.9, 0.95), fused=True, capturable=capturable
         )
@@ -51,6 +53,20 @@ class Trainer:
         gemms = lt.explain(lambda: torch.autograd.backward(self.loss(batch)))
         self._optimizer.zero_grad()
         return gemms
+
+    def bytes_kept(self, batch: Tensor) -> int:
+        """What one forward keeps for its backward, apart from the parameters."""
+        sizes = {}
+
+        def count(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            self.loss(batch)
+        for parameter in self.model.parameters():
+            sizes.pop(parameter.untyped_storage().data_ptr(), None)
+        return sum(sizes.values())
 
     @torch.no_grad()
     def evaluate(self, batches: Tensor) -> float:

@@ -139,7 +139,7 @@ def _gradient_errors(backward: Backward, scaling: BlockScaling) -> dict[str, flo
 def _gradient_formats(timer: Timer, report: Report) -> None:
     sources = {
         "normal gradients times a log-normal factor": _heavy_tailed_backwards,
-        f"the demo's GPT after {TRAINING_STEPS} steps, worst block": _gpt_backwards,
+        f"a small GPT after {TRAINING_STEPS} steps, worst block": _gpt_backwards,
     }
     for title, source in sources.items():
         table = report.table(f"Gradients against their unquantised operands: {title}")

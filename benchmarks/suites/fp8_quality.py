@@ -1,4 +1,4 @@
-"""Whether FP8 trains the demo's GPT as well as bf16 does, from the same weights and batches.
+"""Whether FP8 trains a small GPT as well as bf16 does, from the same weights and batches.
 
 A second bf16 run, on our layers, shows how far rounding alone moves the loss.
 """

@@ -38,22 +38,49 @@ def test_example_runs(run, script):
     assert run(script)
 
 
-def test_demo_learns_the_same_with_each_kind_of_layer(run):
-    out = run("train_gpt.py", *TINY, "--steps", 30, "--learning-rate", 5e-3)
+def table(printed):
+    """The cells of each run's row, by its name."""
+    rows = printed.split("our GEMMs\n")[1].split("\n\n")[0].splitlines()
+    columns = "loss", "speed", "speed-up", "kept", "peak", "gemms"
+    cells = (row.rsplit(maxsplit=len(columns)) for row in rows)
+    return {name: dict(zip(columns, rest, strict=True)) for name, *rest in cells}
+
+
+@pytest.mark.parametrize(
+    ("script", "names", "gemms"),
+    [
+        # The block's linears and the head, with three GEMMs each.
+        ("train_gpt.py", ["nn.Linear", "lt.Linear", "lt.Linear + lt.MLP"], 15),
+        ("train_llama.py", ["stock", "lt.convert"], 24),
+    ],
+)
+def test_every_run_of_a_demo_learns_the_same(run, script, names, gemms):
+    out = run(script, *TINY, "--steps", 30, "--learning-rate", 5e-3, "--fp8", "row")
     on_gpu = torch.cuda.is_available()
     assert ("No CUDA GPU" in out) != on_gpu
-    rows = [line.split()[-5:] for line in out.splitlines()[-3:]]
-    losses = [float(row[1]) for row in rows]
-    assert losses[0] < 4  # guessing gives ln 256 = 5.5
-    assert losses == pytest.approx([losses[0]] * 3, rel=0.02)
-    # Four linears in the block and the head, with three GEMMs each.
-    assert [int(row[4]) for row in rows] == ([0, 15, 15] if on_gpu else [0, 0, 0])
+    rows = table(out)
+    assert list(rows) == [*names, "FP8, row scaling"]
+    stock, *ours = (rows[name] for name in names)
+    assert float(stock["loss"]) < 4  # guessing gives ln 256 = 5.5
+    for row in rows.values():
+        assert float(row["loss"]) == pytest.approx(float(stock["loss"]), rel=0.02)
+        assert (row["peak"] != "-") == on_gpu
+    assert float(rows["FP8, row scaling"]["kept"]) < float(ours[-1]["kept"])
+    assert int(stock["gemms"]) == 0
+    assert {int(row["gemms"]) for row in ours} == {gemms if on_gpu else 0}
+
+
+def test_convert_reaches_every_part_of_the_demos_llama(run):
+    out = run("train_llama.py", *TINY, "--steps", 1)
+    assert "Fused: 1 x gated_mlp, 3 x norm, 1 x rotary" in out
+    rows = table(out)
+    assert float(rows["lt.convert"]["kept"]) < float(rows["stock"]["kept"])
 
 
 def test_demo_trains_on_the_shortest_file_that_it_accepts(run, tmp_path):
     path = tmp_path / "any bytes.txt"
     path.write_bytes(bytes(range(256 - 170, 256)))
-    assert "170 bytes of text" in run("train_gpt.py", path, *TINY, "--steps", 1)
+    assert "170 bytes of text" in run("train_llama.py", path, *TINY, "--steps", 1)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +97,7 @@ def test_demo_names_bad_input(run, monkeypatch, tmp_path, capsys, arguments, mes
     monkeypatch.chdir(tmp_path)
     Path("short.txt").write_text("x" * 169)
     with pytest.raises(SystemExit):
-        run("train_gpt.py", *TINY, *arguments)
+        run("train_llama.py", *TINY, *arguments)
     assert message in capsys.readouterr().err
 
 
