@@ -52,8 +52,8 @@ class Environment:
 
     def run_demo(self, source):
         # Python puts the script's folder on the path, and not the source folder above it.
-        printed = run(self.python, source / "examples/train_gpt.py", *DEMO, cwd=self.folder)
-        assert "lt.Linear + lt.MLP" in printed
+        printed = run(self.python, source / "examples/train_llama.py", *DEMO, cwd=self.folder)
+        assert "\nlt.convert " in printed
 
     def import_error(self):
         return run(self.python, "-I", "-c", "import torch_ltmatmul", check=False)
@@ -136,6 +136,14 @@ def test_pip_builds_for_the_users_torch_and_its_wheel_brings_that_torch(environm
     other = environment(wheel)
     assert other.torch() == OLDEST
     other.run_demo(source)
+
+
+def test_editable(environment, source):
+    user = environment(f"torch=={OLDEST}")
+    user.pip("install", "--editable", ".", cwd=source)
+    assert (source / "torch_ltmatmul/_C.so").is_file()
+    assert user.torch() == OLDEST
+    user.run_demo(source)
 
 
 def test_git_url(environment, source):
