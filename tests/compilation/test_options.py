@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import torch_ltmatmul as lt
 from tests.support.graphs import STOCK_GEMMS, Recorder, our_ops
-from tests.support.oracle import assert_equal, check, output_and_gradients, randn
+from tests.support.oracle import assert_equal, check, randn
 
 K, HIDDEN = 16, 24
 
