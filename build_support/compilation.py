@@ -1,7 +1,7 @@
 """Compiles csrc/ into one shared library.
 
-The ninja file is written here because torch.utils.cpp_extension probes for a GPU, has no
-precompiled headers, and links to Python unless told otherwise.
+The ninja file is written here because torch.utils.cpp_extension probes for a GPU, has one
+list of architectures for all files, and links to Python unless told otherwise.
 """
 
 import os
@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from collections import defaultdict
 from pathlib import Path
 
 from . import BuildError
@@ -27,15 +28,15 @@ CUDA_LAYERS = ("csrc/kernels", "csrc/lt", "csrc/ops/gemm", "csrc/ops/plan", "csr
 # These kernels use instructions that only sm_90a has, and its code runs on no other GPU.
 HOPPER_FOLDER = "csrc/kernels/gemm/hopper"
 
-# Parsing these takes longer than compiling the rest of a file in csrc/ops.
-PRECOMPILED_HEADERS = ("torch/csrc/autograd/custom_function.h", "torch/library.h")
+# The files of an op's folder, by the ends of their names.
+ROLES = ("autograd", "cuda", "reference")
 
 COMMON_FLAGS = ("-std=c++20", "-Icsrc")
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-g0")
 
 RULES = """
 rule cxx
-  command = $cxx $cxx_flags $extra -MD -MF $out.d -c $in -o $out
+  command = $cxx $cxx_flags -MD -MF $out.d -c $in -o $out
   description = CXX $in
   depfile = $out.d
   deps = gcc
@@ -57,6 +58,32 @@ def sources(*, cuda: bool) -> list[Path]:
         return not path.stem.endswith("cuda") and not any(map(path.is_relative_to, CUDA_LAYERS))
 
     return sorted(filter(is_built, [*Path("csrc").rglob("*.cpp"), *Path("csrc").rglob("*.cu")]))
+
+
+def unit_of(source: Path) -> str | None:
+    """The group that `source` is compiled with, as one translation unit, if any.
+
+    PyTorch's headers take longer than the rest of a file in csrc/ops, even when precompiled.
+    Within an op's folder, files of different roles use the same names, so groups go by role.
+    """
+    if not source.is_relative_to("csrc/ops"):
+        return None
+    if any(map(source.is_relative_to, CUDA_LAYERS)):
+        return "gemm"
+    return next((role for role in ROLES if source.stem.endswith(role)), "shared")
+
+
+def translation_units(folder: Path, *, cuda: bool) -> list[Path]:
+    """The files to compile. Those of groups are written into `folder`, and come first."""
+    groups: dict[str | None, list[Path]] = defaultdict(list)
+    for source in sources(cuda=cuda):
+        groups[unit_of(source)].append(source)
+    single = groups.pop(None, [])
+    units = {folder / f"{name}.cpp": members for name, members in groups.items()}
+    for unit, members in units.items():
+        lines = (f'#include "{member.relative_to("csrc")}"\n' for member in members)
+        write_if_changed(unit, "".join(lines).encode())
+    return [*units, *single]
 
 
 def _words(variable: str) -> list[str]:
@@ -159,19 +186,14 @@ def ninja_file(torch: PyTorch, toolkit: Toolkit | None, folder: Path) -> str:
     lines = [f"builddir = {folder}"]
     for name, words in ninja_variables(torch, toolkit).items():
         lines.append(f"{name} = {shlex.join(words).replace('$', '$$')}")
-    header = folder / "precompiled.h"
-    lines += [RULES, f"build {header}.gch: cxx {header}", "  extra = -x c++-header"]
-    objects = {source: f"{folder / source}.o" for source in sources(cuda=toolkit is not None)}
+    lines.append(RULES)
+    units = translation_units(folder, cuda=toolkit is not None)
+    objects = {unit: f"{folder / unit}.o" for unit in units}
     for source, output in objects.items():
         if source.suffix == ".cu":
             lines.append(f"build {output}: nvcc {source}")
             if source.is_relative_to(HOPPER_FOLDER):
                 lines.append(f"  architectures = {shlex.join(hopper_flags())}")
-        elif source.is_relative_to("csrc/ops"):
-            lines += [
-                f"build {output}: cxx {source} | {header}.gch",
-                f"  extra = -include {header}",
-            ]
         else:
             lines.append(f"build {output}: cxx {source}")
     lines.append(f"build {folder}/_C.so: link {' '.join(objects.values())}")
@@ -193,8 +215,6 @@ def compile_library(torch: PyTorch) -> Path:
     print(f"Building for PyTorch {torch.version} in {torch.home}, with {using}", flush=True)
     # A folder for each PyTorch, because an installer may give newer headers older times.
     folder = Path("build", f"torch-{torch.version}")
-    includes = "".join(f"#include <{header}>\n" for header in PRECOMPILED_HEADERS)
-    write_if_changed(folder / "precompiled.h", includes.encode())
     write_if_changed(folder / "build.ninja", ninja_file(torch, toolkit, folder).encode())
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     command = [find_ninja(), "-f", str(folder / "build.ninja"), "-j", jobs]

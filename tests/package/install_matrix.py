@@ -24,8 +24,6 @@ def run(*command, cwd=None, check=True):
     """What the command printed. Nothing of the checkout is on its import path."""
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables.setdefault("TORCH_CUDA_ARCH_LIST", "9.0+PTX")
-    variables.setdefault("CCACHE_SLOPPINESS", "pch_defines,time_macros")
-    variables.setdefault("CCACHE_DEPEND", "1")
     command = [str(word) for word in command]
     done = subprocess.run(
         command, cwd=cwd, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

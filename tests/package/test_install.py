@@ -187,10 +187,21 @@ def test_cpu_only_build_mentions_nothing_of_cuda(bare, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", "/absent")
     torch = fake_torch(bare, "2.12.1+cpu", None)
     assert requirements.to_build(torch) == []
-    text = compilation.ninja_file(torch, None, Path("build")).replace(compilation.RULES, "")
+    folder = bare / "build"
+    text = compilation.ninja_file(torch, None, folder).replace(compilation.RULES, "")
+    text += "".join(unit.read_text() for unit in folder.iterdir())
     assert "cpu_only.cpp" in text
     assert not re.search("cuda|cublas|nvcc", text.replace(str(bare), ""))
     assert not any("cpu_only" in path.name for path in compilation.sources(cuda=True))
+
+
+@pytest.mark.parametrize("cuda", [False, True])
+def test_every_source_is_compiled_once(bare, cuda):
+    compiled = []
+    for unit in compilation.translation_units(bare, cuda=cuda):
+        members = re.findall(r'#include "(.*\.cpp)"', unit.read_text())
+        compiled += [Path("csrc", member) for member in members] or [unit]
+    assert sorted(compiled) == compilation.sources(cuda=cuda)
 
 
 def test_cpu_only_sources_reach_no_cuda_header(bare):

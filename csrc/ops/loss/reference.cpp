@@ -170,18 +170,18 @@ Tensor meta_linear_cross_entropy(const Tensor& input, const Tensor& weight, cons
   return empty_losses(input, target, parse_reduction(reduction));
 }
 
-TensorPair meta_forward(const Tensor& logits, const Tensor& target, int64_t ignore_index,
-                        double label_smoothing, double z_loss, double scale,
-                        std::optional<double> softcap) {
+TensorPair meta_loss_forward(const Tensor& logits, const Tensor& target, int64_t ignore_index,
+                             double label_smoothing, double z_loss, double scale,
+                             std::optional<double> softcap) {
   const Tensor losses = meta_cross_entropy(logits, target, ignore_index, "none", label_smoothing,
                                            z_loss, scale, softcap);
   return {losses, new_empty(logits, with_last_size(logits, 2), losses.scalar_type())};
 }
 
-Tensor meta_backward(const Tensor& /*grad*/, const Tensor& logits, const Tensor& /*target*/,
-                     const Tensor& /*statistics*/, int64_t /*ignore_index*/,
-                     double /*label_smoothing*/, double /*z_loss*/, double /*scale*/,
-                     std::optional<double> /*softcap*/) {
+Tensor meta_loss_backward(const Tensor& /*grad*/, const Tensor& logits, const Tensor& /*target*/,
+                          const Tensor& /*statistics*/, int64_t /*ignore_index*/,
+                          double /*label_smoothing*/, double /*z_loss*/, double /*scale*/,
+                          std::optional<double> /*softcap*/) {
   return empty_rows(logits, logits.sym_size(-1));
 }
 
@@ -404,8 +404,8 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, CPU, m) {
 TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
   m.impl("lt_cross_entropy", meta_cross_entropy);
   m.impl("lt_linear_cross_entropy", meta_linear_cross_entropy);
-  m.impl("_cross_entropy_forward", meta_forward);
-  m.impl("_cross_entropy_backward", meta_backward);
+  m.impl("_cross_entropy_forward", meta_loss_forward);
+  m.impl("_cross_entropy_backward", meta_loss_backward);
   m.impl("_head_loss", meta_head_loss);
   m.impl("_scale_cast", meta_scale_cast);
 }

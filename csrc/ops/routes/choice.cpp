@@ -10,13 +10,13 @@
 namespace ltmatmul::ops {
 namespace {
 
-std::mutex mutex;
+std::mutex tuned_mutex;
 TunedRoutes tuned;
 std::atomic<bool> any_tuned{false};  // spares untuned programs the lock
 
 std::optional<Route> find_tuned(const StepKey& key) {
   if (!any_tuned.load(std::memory_order_relaxed)) return std::nullopt;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(tuned_mutex);
   const auto found = tuned.find(key);
   return found == tuned.end() ? std::nullopt : std::optional(found->second);
 }
@@ -76,18 +76,18 @@ std::optional<Results> run_first(const Context& context, Routes& routes, const C
 }
 
 TunedRoutes tuned_routes() {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(tuned_mutex);
   return tuned;
 }
 
 void add_tuned_routes(const TunedRoutes& routes) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(tuned_mutex);
   for (const auto& [key, route] : routes) tuned[key] = route;
   any_tuned = !tuned.empty();
 }
 
 void clear_tuned_routes() {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(tuned_mutex);
   tuned.clear();
   any_tuned = false;
 }
