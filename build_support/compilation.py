@@ -169,6 +169,10 @@ def ninja_variables(torch: PyTorch, toolkit: Toolkit | None) -> dict[str, list[s
         *HOST_FLAGS,
         "-O2",
         "-Wall",
+        # GCC 12 and 14 take a pointer to c10::SmallVector's empty buffer for a read of it. The
+        # second flag is for Clang, which lacks the first.
+        "-Wno-maybe-uninitialized",
+        "-Wno-unknown-warning-option",
         # Naming /usr/include would put it before the C++ library's wrappers of its headers.
         *(f"-isystem{path}" for path in includes if path != Path("/usr/include")),
         *_words("CXXFLAGS"),

@@ -26,12 +26,7 @@ bool has_too_many_rows(const Tensor& tensor) {
 
 Tensor empty_in_order(const Context& context, at::IntArrayRef sizes, at::IntArrayRef order,
                       ScalarType dtype) {
-#pragma GCC diagnostic push
-#ifndef __clang__  // GCC 12 takes a pointer to the vector's empty buffer for a read of it
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
   at::DimVector strides(sizes);
-#pragma GCC diagnostic pop
   int64_t stride = 1;
   for (size_t i = order.size(); i-- > 0;) {
     strides[order[i]] = stride;
