@@ -14,7 +14,10 @@ Results = Mapping[str, Any]
 
 
 class Figure(NamedTuple):
-    """One case in a table's column, or else the geometric mean of all."""
+    """One case in a table's column, or else the geometric mean of all.
+
+    `{}` in `table` and `column` stands for the way to compile that the run found faster.
+    """
 
     name: str
     suite: str
@@ -25,8 +28,7 @@ class Figure(NamedTuple):
 
 def _duel(suite: str, model: Model, variant: str = OURS, suffix: str = "") -> Figure:
     case = label(model, variant)
-    table = f"{case} against {LAYERWISE}, wall time"
-    return Figure(model.title + suffix, suite, table, f"vs {LAYERWISE}", case)
+    return Figure(model.title + suffix, suite, case + " against {}, wall time", "vs {}", case)
 
 
 def _race(name: str, suite: str, model: Model, variant: str, peer: str) -> Figure:
@@ -70,10 +72,11 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 def _values(figure: Figure, runs: Sequence[Results]) -> list[float]:
     """From the last run that has the cases, and only if it measured them all."""
     suites = [s for run in runs for s in run["suites"] if s["suite"] == figure.suite]
-    tables = [t for suite in suites for t in suite["tables"] if t["title"] == figure.table]
+    columns = {figure.table.format(way): figure.column.format(way) for way in (LAYERWISE, COMPILED)}
+    tables = [t for suite in suites for t in suite["tables"] if t["title"] in columns]
     for table in reversed(tables):
-        rows = [row["cells"] for row in table["rows"]]
-        if values := [r.get(figure.column) for r in rows if figure.case in (None, r["case"])]:
+        rows, column = [row["cells"] for row in table["rows"]], columns[table["title"]]
+        if values := [r.get(column) for r in rows if figure.case in (None, r["case"])]:
             return [] if None in values else values
     return []
 

@@ -28,6 +28,17 @@ def test_chart_shows_the_latest_results_and_is_reproducible(tmp_path, capsys):
     assert "not in the chart: GPT-2 small" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("way", ["compile", "layer-wise compile"])
+def test_a_model_is_drawn_against_whichever_way_to_compile_won(tmp_path, way):
+    case, results, chart = "Qwen3-0.6B, converted", tmp_path / "run.json", tmp_path / "chart.svg"
+    rows = [{"cells": {"case": case, f"vs {way}": 3.0}}]
+    tables = [{"title": f"{case} against {way}, wall time", "rows": rows}]
+    suites = [{"suite": "language", "tables": tables}]
+    results.write_text(json.dumps({"environment": {"GPU": "a stand-in"}, "suites": suites}))
+    assert main(["--chart", str(chart), "--from", str(results)]) == 0
+    assert ">3.00" in chart.read_text()
+
+
 def test_unusable_results_draw_nothing(tmp_path, capsys):
     (tmp_path / "other.json").write_text("{}")
     save(tmp_path / "partly_failed.json", 2.0, None)
