@@ -32,7 +32,9 @@ def stock_gate(pre, activation="silu", gate="halves", limit=None, up_offset=0.0)
         return ACTIVATIONS[activation](pre)
     first, up = pre.chunk(2, -1) if gate == "halves" else (pre[..., ::2], pre[..., 1::2])
     if limit is not None:
-        first, up = first.clamp(max=limit), up.clamp(-limit, limit)
+        # Not `clamp`, whose gradient on a limit is 1 in PyTorch 2.11 and 0 in 2.16. Ours is 1.
+        first = first.masked_fill(first > limit, limit)
+        up = up.masked_fill(up > limit, limit).masked_fill(up < -limit, -limit)
     return ACTIVATIONS[activation](first) * (up + up_offset)
 
 
