@@ -76,6 +76,13 @@ def version_of(tensor: torch.Tensor) -> object:
     return tensor._version if _HAS_VERSION else object()
 
 
+def is_in_autograd_function() -> bool:
+    """Where grad mode is off. A function's forward stops forward-mode AD too; no_grad does not."""
+    cost = "logits=False refuses a model that reads its logits under no_grad"
+    is_on = _find("torch._C:_is_fwd_grad_enabled", cost, default=lambda: False)
+    return not is_on() and not torch.is_inference_mode_enabled()
+
+
 def _no_frozen_layers() -> Any:
     raise RuntimeError(_message(_WITHOUT_SUBCLASSES, "frozen layers cannot be made or run"))
 
@@ -152,12 +159,14 @@ def is_in_state_dict(module: nn.Module, key: str) -> bool:
 
 # ---- Compilers and exporters
 
-_EXPORTING = "torch.compiler:_is_exporting_flag"
-_HAS_EXPORTING = _find(_EXPORTING, "torch.compile leaves padding inside our ops") is not None
+_HAS_EXPORTING = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting()` for True in every trace."""
+    """In PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting()` for True in every trace.
+
+    2.16 has mended that, and has no such flag.
+    """
     return torch.compiler._is_exporting_flag if _HAS_EXPORTING else torch.compiler.is_exporting()
 
 

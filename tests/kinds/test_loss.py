@@ -195,9 +195,19 @@ def recomputed(logits):
     return checkpoint(torch.sin, logits, use_reentrant=True)
 
 
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda logits: logits + logits)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
+def doubled(logits):
+    return Doubling.apply(logits)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-def test_logits_that_would_lose_their_gradient_in_an_autograd_function_are_refused():
-    model = lt.convert(after_head(recomputed), logits=False)
+@pytest.mark.parametrize("change", [recomputed, doubled])
+def test_logits_that_would_lose_their_gradient_in_an_autograd_function_are_refused(change):
+    model = lt.convert(after_head(change), logits=False)
     ids = zoo.tokens_for(model)["input_ids"]
     with pytest.raises(RuntimeError, match="convert it with logits=True"):
         model(ids, ids)

@@ -80,6 +80,15 @@ def siblings_run_alone(lt, *_):
     torch.testing.assert_close(as_siblings(twice, x.clone()), expected)
 
 
+def pending_logits_refuse_no_grad(lt, *_):
+    from torch_ltmatmul.conversion.kinds.pending import Pending
+
+    x = torch.randn(5, 8)
+    logits = Pending(lt.Linear(8, 8), x, Pending.modes_for(x))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="convert it with logits=True"):
+        logits.argmax(-1)
+
+
 def hooks_run(lt, *_):
     x = torch.randn(5, 8)
     for block in (lt.MLP(8, 16), lt.convert(stock_block())):
@@ -160,7 +169,7 @@ CASES = {
     **{f"torch.nn:Module.{name}": hooks_run for name in HOOKS},
     **{f"torch.nn.modules.module:_global{name}": hooks_run for name in HOOKS},
     "torch.nn:Module._non_persistent_buffers_set": loading_refuses,
-    "torch.compiler:_is_exporting_flag": eager_and_compiled,
+    "torch._C:_is_fwd_grad_enabled": pending_logits_refuse_no_grad,
     **{
         f"torch._C._dynamo.eval_frame:{name}": eager_and_compiled
         for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")

@@ -1,14 +1,14 @@
 """Logits that have not been computed, and need not be if they only reach the loss."""
 
-import inspect
 import math
 import operator
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ..._torch_private import is_in_autograd_function
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
@@ -26,8 +26,7 @@ def computed(value: Any) -> Any:
 
 def _refuse_autograd_function() -> None:
     """It has taken the pending logits for a constant, and would give them no gradient."""
-    apply = inspect.unwrap(torch.autograd.Function.apply).__code__
-    if any(frame.f_code is apply for frame, _ in traceback.walk_stack(None)):
+    if is_in_autograd_function():
         raise RuntimeError(
             "this model passes its logits to an autograd function, which needs them computed: "
             "convert it with logits=True"
