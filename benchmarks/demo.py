@@ -51,7 +51,7 @@ def load_corpus(steps: int, device: torch.device) -> Corpus:
     )
 
 
-def train(layers: Layers, batches: Tensor) -> Trainer:
+def train(layers: Layers, batches: Tensor) -> Trainer[GPT]:
     """One step for each batch, always from the same initial weights."""
     torch.manual_seed(_SEED)
     with batches.device:

@@ -1,6 +1,7 @@
 """The training recipe that the demos and the benchmarks share."""
 
 import math
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ import torch_ltmatmul as lt
 VOCABULARY = 256  # a token is a byte
 HEAD_WIDTH = 64
 
+Model = TypeVar("Model", bound=nn.Module)
+
 
 def draw_batches(text: bytes, count: int, batch: int, context: int, seed: int) -> Tensor:
     """Random windows of the text, `[count, batch, context + 1]`, as bytes."""
@@ -18,10 +21,10 @@ def draw_batches(text: bytes, count: int, batch: int, context: int, seed: int) -
     return windows[torch.randint(len(windows), (count, batch), generator=generator)]
 
 
-class Trainer:
+class Trainer(Generic[Model]):
     """AdamW with clipping, under bf16 autocast on a GPU. A step never waits for the GPU."""
 
-    def __init__(self, model: nn.Module, learning_rate: float, capturable: bool = False) -> None:
+    def __init__(self, model: Model, learning_rate: float, capturable: bool = False) -> None:
         self.model = model
         self._peak_rate = learning_rate
         # A tensor, so that a step that was captured in a CUDA graph follows the schedule.
