@@ -15,7 +15,7 @@ from ._switches import Setting, switched_on
 Route = Literal[
     "fused", "unfused", "dgelu_bgrad", "dgelu", "drelu_bgrad", "drelu",
     "bgradb", "column_sum", "padded", "unpadded", "dequantized", "weight_only",
-    "fused_gate", "widened", "grouped", "streamed", "grouped_mm", "looped", "tiled",
+    "fused_gate", "widened", "grouped", "streamed", "grouped_mm", "looped", "tiled", "narrow",
 ]  # fmt: skip
 ROUTES: tuple[Route, ...] = get_args(Route)
 
@@ -35,7 +35,7 @@ def force_route(*names: Route) -> Iterator[None]:
     | a gate, forward and backward | `fused_gate`, `unfused` |
     | experts, in the place of a gate's | `grouped`, `streamed`, `grouped_mm`, `looped`, `tiled` |
     | a bias gradient | `bgradb`, `column_sum` |
-    | unaligned operands | `padded`, `unpadded` |
+    | unaligned operands, or a size under 8 | `padded`, `unpadded`, `narrow` |
     | FP8 operands | `dequantized` |
     | an FP8 weight against a 16-bit input | `weight_only`, `widened`, `dequantized` |
 

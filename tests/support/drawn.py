@@ -34,7 +34,7 @@ ROUTES_BY_STEP = (
     ("dgelu", "dgelu_bgrad"),
     ("drelu", "drelu_bgrad"),
     ("bgradb", "column_sum"),
-    ("padded", "unpadded"),
+    ("padded", "unpadded", "narrow"),
     ("fused_gate",),
 )
 

@@ -101,6 +101,15 @@ def decoding(device):
             yield ops._weight_only_linear(input, matrix(weight, E4M3, device), scale, bias)
 
 
+def narrow(device):
+    sizes = (1, 8, 1), (37, 264, 2), (5, 2056, 3), (2051, 16, 7)
+    for dtype, (m, k, n) in itertools.product((BF16, FP16, FP32), sizes):
+        x, weight = (matrix((rows, k, 8, 8), dtype, device).requires_grad_() for rows in (m, n))
+        with lt.force_route("narrow"):
+            out = lt.linear(x, weight, vector(n, dtype, device))
+        yield from torch.autograd.grad(out, (x, weight), out.detach())
+
+
 def widening(device):
     shapes = ((1, 16, 1), (17, 1040, 133), (33, 2064, 128), (65, 784, 70), (260, 528, 136))
     shapes += ((260, 528, 8200), (256, 272, 16384)) * (device == "cuda")  # the two widest tiles
@@ -247,7 +256,7 @@ def around_gemms(device):
 def run(device, *, gemms=True, bulk_stores=True):
     """Returns the number of results. `gemms` are those of libraries."""
     count = 0
-    chosen = [pointwise, casts, decoding, widening, norms, losses, adapters, experts]
+    chosen = [pointwise, casts, decoding, narrow, widening, norms, losses, adapters, experts]
     chosen += [gates, hoppers_experts] * bulk_stores
     chosen += [around_gemms, heads, pytorchs_experts] * gemms
     for cases in chosen:

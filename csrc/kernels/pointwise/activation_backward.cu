@@ -1,64 +1,10 @@
-// Column sums take two steps, so that their order is fixed without atomics: each block sums its
-// slab of rows, and a second kernel sums the slabs. Short matrices are one slab and one kernel.
-#include "kernels/pointwise/tiling.cuh"
+#include "kernels/pointwise/column_sums.cuh"
 
 namespace ltmatmul::kernels {
 namespace {
 
 constexpr int kFinishColumns = 16;
 constexpr int kFinishRows = 32;
-
-Tiling summing_tiling(const Extent& extent, const Queue& queue) {
-  constexpr int64_t kShortRows = 512;
-  constexpr int64_t kMostSlabs = 512;
-  if (extent.rows <= kShortRows) return {extent, extent.rows <= 32 ? 32 : 4, kShortRows};
-  // Long slabs mean few partial sums, but the GPU needs several blocks on each multiprocessor.
-  int64_t rows_per_thread = 4;
-  for (;; rows_per_thread *= 2) {
-    const Tiling tiling(extent, 32, rows_per_thread);
-    const bool could_be_longer =
-        rows_per_thread < 16 && tiling.blocks() >= int64_t{8} * queue.multiprocessors;
-    if (tiling.slabs <= kMostSlabs && !could_be_longer) return tiling;
-  }
-}
-
-template <typename T, typename Args>
-__device__ void store_sum(const Args& args, int64_t column, Wide<T> sum) {
-  if (args.wide_sums) {
-    static_cast<Wide<T>*>(args.sums)[column] = sum;
-  } else {
-    static_cast<T*>(args.sums)[column] = static_cast<T>(sum);
-  }
-}
-
-template <typename T>
-__device__ void sum_over_block(const ActivationBackward& args, const Tiling& tiling,
-                               const Place& place, const Wide<T> (&sums)[kChunk]) {
-  __shared__ Wide<T> shared[kThreads * kChunk];
-  const unsigned width = blockDim.x * kChunk;
-  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) shared[thread * kChunk + i] = sums[i];
-  __syncthreads();
-
-  // The width divides the block's size, so all of these values belong to one column.
-  Wide<T> sum = 0;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) sum += shared[i * kThreads + thread];
-  shared[thread] = sum;
-  for (unsigned half = kThreads / 2; half >= width; half /= 2) {
-    __syncthreads();
-    if (thread < half) shared[thread] += shared[thread + half];
-  }
-
-  const int64_t column = place.column - int64_t{threadIdx.x} * kChunk + thread;
-  if (thread >= width || column >= args.extent.columns) return;
-  if (tiling.slabs == 1) {
-    store_sum<T>(args, column, shared[thread]);
-  } else {
-    static_cast<Wide<T>*>(args.scratch)[place.slab * args.extent.columns + column] = shared[thread];
-  }
-}
 
 template <typename T, typename F, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 3)
@@ -95,7 +41,9 @@ __global__ void __launch_bounds__(kThreads, 3)
         }
         if (!kOnlySums) C::store(values, args.out, row, place);
       });
-  if (args.sums != nullptr) sum_over_block<T>(args, tiling, place, sums);
+  if (args.sums == nullptr) return;
+  sum_over_block<T>({args.sums, args.wide_sums, args.scratch, args.extent.columns}, tiling, place,
+                    sums);
 }
 
 template <typename T>
@@ -119,7 +67,9 @@ __global__ void __launch_bounds__(kFinishColumns* kFinishRows) sum_slabs_kernel(
       shared[threadIdx.y][threadIdx.x] += shared[threadIdx.y + half][threadIdx.x];
     }
   }
-  if (threadIdx.y == 0 && column < columns) store_sum<T>(args, column, shared[0][threadIdx.x]);
+  if (threadIdx.y == 0 && column < columns) {
+    store_sum<T>({args.sums, args.wide_sums}, column, shared[0][threadIdx.x]);
+  }
 }
 
 }  // namespace

@@ -107,13 +107,19 @@ struct Chunk {
     return static_cast<T*>(rows.data) + row * rows.ld + place.column;
   }
 
+  // For aligned data.
+  __device__ void load_through_l1(const Rows& rows, int64_t row, const Columns& place) {
+    const auto* source = reinterpret_cast<const uint4*>(address(rows, row, place));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = source[i];
+  }
+
   __device__ void load(const Rows& rows, int64_t row, const Columns& place) {
     const T* source = address(rows, row, place);
     if constexpr (kBypassesL1) {
       words[0] = __ldcg(reinterpret_cast<const uint4*>(source));
     } else if constexpr (kAligned) {
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const uint4*>(source)[i];
+      load_through_l1(rows, row, place);
     } else {
       T elements[kChunk];
 #pragma unroll

@@ -44,6 +44,7 @@ constexpr auto kRouteNames = std::to_array<RouteName>({
     {"grouped_mm", {&Policy::gate}},
     {"looped", {&Policy::gate}},
     {"tiled", {&Policy::gate}},
+    {"narrow", {&Policy::padding}},
 });
 
 std::atomic<int64_t> forced_routes{0};

@@ -29,6 +29,7 @@ enum class Route : uint8_t {
   kGroupedMm,
   kLooped,
   kTiled,
+  kNarrow,
 };
 
 std::string_view name_of(Route route);

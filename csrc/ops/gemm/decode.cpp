@@ -11,17 +11,14 @@
 #include "ops/gemm/records.h"
 
 namespace ltmatmul::ops {
-namespace {
 
-// Partial sums stay in float32, so only the strictest of PyTorch's settings forbids them.
 bool may_split(ScalarType dtype) {
+  if (!is_16_bit(dtype)) return true;
   const at::Context& switches = at::globalContext();
   const auto option = dtype == at::kHalf ? switches.allowFP16ReductionCuBLAS()
                                          : switches.allowBF16ReductionCuBLAS();
   return option != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
 }
-
-}  // namespace
 
 bool can_decode(const Tensor& input, const Quantized& weight) {
   const Tensor& data = weight.data;

@@ -8,6 +8,9 @@
 
 namespace ltmatmul::ops {
 
+// Our partial sums stay in float32, so only the strictest of PyTorch's settings forbids them.
+bool may_split(ScalarType dtype);
+
 bool can_decode(const Tensor& input, const Quantized& weight);
 bool can_widen(const Context& context, const Tensor& input, const Quantized& weight);
 

@@ -6,6 +6,7 @@
 
 #include "common/rounding.h"
 #include "ops/gemm/algorithms.h"
+#include "ops/gemm/narrow.h"
 #include "ops/routes/choice.h"
 #include "ops/routes/rules.h"
 
@@ -92,30 +93,50 @@ struct PaddingStep {
   const Context& context;
   const Gemm& gemm;
   const Label& label;
+  std::optional<kernels::NarrowSize> narrow;
 };
 
 std::optional<Results> run_either(const PaddingStep& step, Route route, bool /*timed*/) {
-  const auto& [context, gemm, label] = step;
+  const auto& [context, gemm, label, narrow] = step;
   const bool ran = route == Route::kPadded ? run_padded(context, gemm, label, false)
                                            : run_unpadded(context, gemm, label);
   return ran ? std::optional(Results{gemm.out.owner}) : std::nullopt;
 }
 
+bool is_narrow_step(const PaddingStep& step, Route /*route*/) { return step.narrow.has_value(); }
+
+std::optional<Results> run_narrow_step(const PaddingStep& step, Route /*route*/, bool /*timed*/) {
+  if (!step.narrow) return std::nullopt;
+  run_narrow(step.context, step.gemm, *step.narrow, step.label.op);
+  return Results{step.gemm.out.owner};
+}
+
 constexpr auto kPaddingRoutes = std::to_array<RouteRow<PaddingStep>>({
     {Route::kUnpadded, always, run_either},
     {Route::kPadded, always, run_either},
+    {Route::kNarrow, is_narrow_step, run_narrow_step},
 });
+
+// Whether our kernel for a size under 8 would run, untuned.
+bool would_run_narrow(const Context& context, const Gemm& gemm) {
+  const auto size = narrow_size(context, gemm);
+  const Route forced = context.policy().padding;
+  return size && (forced == Route::kNarrow ||
+                  (forced == Route::kPlain && narrow_kernel_pays(context, gemm, *size)));
+}
 
 bool run_unaligned(const Context& context, const Gemm& gemm, const Label& label) {
   if (must_pad(context, gemm)) return run_padded(context, gemm, label, false);
   std::array sizes{gemm.m(), gemm.k(), gemm.n()};
   if (gemm.tokens == Tokens::kInner) std::swap(sizes[0], sizes[1]);  // a key's first counts tokens
-  const Choice choice{padding_is_faster(context, gemm) ? Route::kPadded : Route::kUnpadded,
+  const Route in_library = padding_is_faster(context, gemm) ? Route::kPadded : Route::kUnpadded;
+  const Choice choice{would_run_narrow(context, gemm) ? Route::kNarrow : in_library,
                       context.policy().padding,
                       key_of(context, StepKind::kPadding, sizes, gemm.a.dtype(), Activation::kNone,
                              {gemm.a.column_major, gemm.b.column_major, gemm.out.batch > 1,
                               gemm.a.zeros + gemm.b.zeros > 0})};
-  return try_step(kPaddingRoutes, {context, gemm, label}, choice).has_value();
+  return try_step(kPaddingRoutes, {context, gemm, label, narrow_size(context, gemm)}, choice)
+      .has_value();
 }
 
 Tensor pad(const Tensor& tensor, int64_t rows, int64_t columns) {
@@ -154,7 +175,8 @@ bool run_resized(const Context& context, const Gemm& gemm, PaddedSizes sizes, La
 bool try_any_alignment(const Context& context, const Gemm& gemm, const Label& label) {
   // With K padded by zeros, an empty product needs no case of its own.
   if (gemm.k() == 0) return run_padded(context, gemm, label, true);
-  const bool aligned = alignment_of(gemm) == 16 && !has_ragged_extras(gemm);
+  const bool aligned =
+      alignment_of(gemm) == 16 && !has_ragged_extras(gemm) && !would_run_narrow(context, gemm);
   if (aligned ? run_unpadded(context, gemm, label) : run_unaligned(context, gemm, label))
     return true;
   // Some epilogues, and some versions of the library, refuse a size of 1.
@@ -162,7 +184,7 @@ bool try_any_alignment(const Context& context, const Gemm& gemm, const Label& la
 }
 
 bool would_pad(const Context& context, const Gemm& gemm) {
-  if (alignment_of(gemm) == 16) return false;
+  if (alignment_of(gemm) == 16 || would_run_narrow(context, gemm)) return false;
   const Route forced = context.policy().padding;
   return must_pad(context, gemm) || forced == Route::kPadded ||
          (forced != Route::kUnpadded && padding_is_faster(context, gemm));

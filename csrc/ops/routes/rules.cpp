@@ -105,6 +105,13 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
   return padded * (context.is_measured() ? 1 : 2) < as_it_is;
 }
 
+// Only where a layer's width is the narrow size. For a few tokens cuBLASLt has good kernels.
+bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size) {
+  if (!context.is_measured()) return false;
+  if (gemm.tokens == Tokens::kInner) return gemm.m() <= kernels::kMostNarrow;
+  return size != kernels::NarrowSize::kM;
+}
+
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
 bool is_accurate_when_fused(Activation activation, ScalarType dtype) {
   return activation != Activation::kGeluTanh || c10::elementSize(dtype) <= 2 || uses_tf32(dtype);

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "kernels/gemm/narrow.h"
 #include "ops/gemm/gemm.h"
 
 namespace ltmatmul::ops {
@@ -15,6 +16,8 @@ struct PaddingCost {
   int64_t alignment = 16;  // of the worst operand as it is
 };
 bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& cost);
+
+bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size);
 
 // Whether cuBLASLt's form of the activation may run without being forced.
 bool is_accurate_when_fused(Activation activation, ScalarType dtype);

@@ -1,0 +1,102 @@
+"""The route for a GEMM with one size under 8."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+
+import torch_ltmatmul as lt
+from tests.support.hopper import on_hopper, routes_in
+from tests.support.layouts import LAYOUTS
+from tests.support.oracle import (
+    HALF_DTYPES,
+    assert_equal,
+    check_linear,
+    integers,
+    linear_operands,
+    name_of,
+    output_and_gradients,
+    randn,
+    stock_linear,
+    to_float64,
+)
+
+pytestmark = pytest.mark.gpu
+
+each_dtype = pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32], ids=name_of)
+
+
+def routes_of_training(shape, dtype=torch.bfloat16):
+    grad = randn(shape[0], shape[2], dtype=dtype, device="cuda")
+    return routes_in(output_and_gradients, lt.linear, linear_operands(*shape, dtype, "cuda"), grad)
+
+
+def assert_rounded_once(operands, grad):
+    actual = output_and_gradients(lt.linear, operands, grad)
+    exact = output_and_gradients(stock_linear, to_float64(*operands), grad.double())
+    for result, value in zip(actual, exact, strict=True):
+        assert_equal(result, value.to(result.dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("n", range(1, 8))
+def test_whole_numbers_are_exact_at_every_edge(dtype, n):
+    """The sizes reach each number of threads for a row, and sums in one slab and in several."""
+    make = partial(integers, dtype=dtype, device="cuda")
+    sizes = [*itertools.product((1, 5, 37, 513), (8, 40, 264, 520, 4104)), (70001, 264)]
+    with lt.force_route("narrow"):
+        for m, k in sizes:
+            assert routes_of_training((m, k, n), dtype) == ["narrow"] * 3
+            assert_rounded_once((make(m, k), make(n, k), make(n)), make(m, n))
+
+
+@each_dtype
+@pytest.mark.parametrize("m", [1, 3, 7])
+def test_a_few_tokens_can_be_the_narrow_size_of_the_gradients(dtype, m):
+    make = partial(integers, dtype=dtype, device="cuda")
+    with lt.force_route("narrow", "column_sum"):
+        assert routes_of_training((m, 136, 1032), dtype)[1:] == ["narrow"] * 2
+        assert_rounded_once((make(m, 136), make(1032, 136), make(1032)), make(m, 1032))
+
+
+@each_dtype
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_it_is_accurate_in_every_layout(dtype, layout):
+    x, w, b = linear_operands(600, 264, 3, dtype, "cuda")
+    grad = randn(600, 3, dtype=dtype, device="cuda")
+    with lt.force_route("narrow"):
+        check_linear(layout(x), w, b, "silu")
+        check_linear(x, layout(w), b)
+        check_linear(x, w, grad=layout(grad))
+
+
+def test_a_nan_stays_in_its_row_and_its_output():
+    x, w, b = linear_operands(9, 64, 3, torch.bfloat16, "cuda")
+    x[8, 5] = w[2, 7] = torch.nan
+    with lt.force_route("narrow"):
+        assert_equal(lt.linear(x, w, b).isnan(), stock_linear(x, w, b).isnan())
+
+
+@pytest.mark.parametrize("m", [100, 3000])
+def test_a_float32_weights_gradient_is_not_rounded_under_autocast(m):
+    make = partial(integers, dtype=torch.float32, device="cuda", bound=9)
+    x, w, grad = make(m, 72), make(3, 72).requires_grad_(), make(m, 3)
+    with lt.force_route("narrow"), torch.autocast("cuda", torch.bfloat16):
+        out = lt.linear(x, w)
+    assert routes_in(out.backward, grad.bfloat16()) == ["narrow"]
+    assert_equal(w.grad, (grad.double().T @ x.double()).float())
+
+
+def test_it_yields_to_batch_invariance():
+    with lt.force_route("narrow"), lt.batch_invariant():
+        assert "narrow" not in routes_of_training((100, 64, 2))
+
+
+class TestOnHopper:
+    pytestmark = on_hopper
+
+    def test_a_head_takes_it_and_a_few_tokens_do_not(self):
+        assert routes_of_training((1188, 5120, 1)) == ["narrow"] * 3
+        assert "narrow" not in routes_of_training((1188, 5120, 8))
+        assert "narrow" not in routes_of_training((3, 1024, 1024))
