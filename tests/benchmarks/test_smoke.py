@@ -12,6 +12,7 @@ from benchmarks.models import ADAPTED_MODELS, LANGUAGE_MODELS, MIXTURES, MODELS
 from benchmarks.report import Report
 from benchmarks.suites import (
     SUITES,
+    drawn,
     experts,
     experts_model,
     fp8_error,
@@ -67,6 +68,7 @@ def small(monkeypatch):
         races: {"cuda": stand_in_for_cuda(monkeypatch), "Worker": LocalWorker},
         demo: {"WIDTH": 64, "DEPTH": 1, "CONTEXT": 8, "BATCH": 2, "EVALUATION_BATCHES": 2},
         experts: {"MIXTURES": {experts.Mixture(12, 16, 8, 2, 4): 1.0}, "ROUTINGS": 2},
+        drawn: {"COUNT": 8},
         fp8_error: {"TRAINING_STEPS": 6},
         fp8_quality: {"STEPS": 6},
         invariant: {"MAX_TOKENS": 64},
