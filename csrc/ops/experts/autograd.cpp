@@ -1,7 +1,9 @@
 // Autograd and autocast for lt_grouped_linear and lt_experts.
 #include "ops/core/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -15,10 +17,11 @@
 namespace ltmatmul::ops::experts {
 namespace {
 
+bool is_traced(const Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
+
 // A traced graph outlives the blocks that it was traced in, so it must not keep their policy.
 int64_t policy_to_keep(const Tensor& input) {
-  const bool traced = input.key_set().has(c10::DispatchKey::Python);
-  return std::bit_cast<int64_t>(traced ? Policy() : current_policy());
+  return std::bit_cast<int64_t>(is_traced(input) ? Policy() : current_policy());
 }
 
 // The layer whose product is this one's input gradient.
@@ -74,9 +77,30 @@ enum Trained : uint8_t {
 };
 using Wanted = std::array<bool, kTrained>;
 
-// Each tensor of a row for each slot is dropped before the next is made.
-variable_list gradients(const Tensor& grad, const Arguments& args, const Kept& kept,
-                        const Wanted& wanted, int64_t policy) {
+// Autograd holds a saved tensor until backward returns, so this empties it where no other backward
+// can follow. It stays whole for a third owner, such as a dispatch mode. Under saved-tensor hooks
+// autograd is no owner, and the second may be the user.
+void release(Tensor& held, bool hooked) {
+  const Tensor saved = std::move(held);
+  if (hooked || saved.use_count() != 2 || is_traced(saved) ||
+      torch::autograd::get_current_graph_task_keep_graph()) {
+    return;
+  }
+  saved.set_data(saved.new_empty({0}));
+}
+
+// By an earlier backward, which then failed.
+bool was_released(const Tensor& pre) { return pre.dim() != 2; }
+
+// The first layer's gradients are made beside either down's gradient or its two operands.
+bool defers_down(const Tensor& rows, const Tensor& weight) {
+  const c10::SymInt operands = rows.sym_size(0) * (weight.sym_size(1) + weight.sym_size(2));
+  return TORCH_STATICALLY_KNOWN_TRUE(operands.sym_lt(weight.sym_numel()));
+}
+
+// Each tensor of a row for each slot is dropped after its last use.
+variable_list gradients(const Tensor& grad, const Arguments& args, Kept kept, const Wanted& wanted,
+                        int64_t policy, bool hooked) {
   const auto& [input, index, routing_weights, first, down, gate] = args;
   const auto& [offsets, tokens, slots, places] = kept.sorted;
   const Tensor slot_places = places.reshape_symint({places.sym_numel(), 1});
@@ -84,33 +108,40 @@ variable_list gradients(const Tensor& grad, const Arguments& args, const Kept& k
       routing_weights.to(summed_in(input)).reshape_symint(slot_places.sym_sizes()), slots,
       slot_places);
   variable_list grads(kTrained);
-  Tensor grad_pre;
-  {
-    const Tensor rows = call::gather_rows(grad, tokens, places);
-    Tensor hidden;
-    Tensor grad_factors;
-    std::tie(grad_pre, hidden, grad_factors) = call::gate_backward(
-        input_gradient(rows, down, offsets, policy), kept.pre, factors, wanted[kDownWeight], gate);
-    if (wanted[kDownWeight]) {
-      grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
-    }
-    if (wanted[kDownBias]) grads[kDownBias] = call::group_sums(rows, offsets, factors);
-    if (wanted[kRouting]) {
-      Tensor sums =
-          call::combine_rows(grad_factors, slots, slot_places).view_symint(index.sym_sizes());
-      if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places, policy);
-      grads[kRouting] = sums.to(routing_weights.scalar_type());
-    }
+
+  Tensor rows = call::gather_rows(grad, tokens, places);
+  if (wanted[kDownBias]) grads[kDownBias] = call::group_sums(rows, offsets, factors);
+  Tensor grad_hidden = input_gradient(rows, down, offsets, policy);
+  if (!wanted[kDownWeight]) rows.reset();
+  auto [grad_pre, hidden, grad_factors] =
+      call::gate_backward(grad_hidden, kept.pre, factors, wanted[kDownWeight], gate);
+  grad_hidden.reset();
+  release(kept.pre, hooked);
+  if (wanted[kRouting]) {
+    Tensor sums =
+        call::combine_rows(grad_factors, slots, slot_places).view_symint(index.sym_sizes());
+    if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places, policy);
+    grads[kRouting] = sums.to(routing_weights.scalar_type());
   }
-  if (wanted[kInput]) {
-    grads[kInput] =
-        call::combine_rows(input_gradient(grad_pre, first, offsets, policy), tokens, places);
+  if (rows.defined() && !defers_down(rows, down.weight)) {
+    grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
+    rows.reset();
+    hidden.reset();
   }
+
+  if (wanted[kFirstBias]) grads[kFirstBias] = call::group_sums(grad_pre, offsets, std::nullopt);
   if (wanted[kFirstWeight]) {
     grads[kFirstWeight] = weight_gradient(grad_pre, call::gather_rows(input, tokens, places),
                                           first.weight, offsets, policy);
   }
-  if (wanted[kFirstBias]) grads[kFirstBias] = call::group_sums(grad_pre, offsets, std::nullopt);
+  Tensor grad_rows = wanted[kInput] ? input_gradient(grad_pre, first, offsets, policy) : Tensor();
+  grad_pre.reset();
+  if (wanted[kInput]) grads[kInput] = call::combine_rows(grad_rows, tokens, places);
+  grad_rows.reset();
+
+  if (rows.defined()) {
+    grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
+  }
   return grads;
 }
 
@@ -155,12 +186,13 @@ struct ExpertsFunction : torch::autograd::Function<ExpertsFunction> {
     ctx->saved_data["layout"] = args->gate.layout;
     ctx->saved_data["limit"] = args->gate.limit;
     ctx->saved_data["up_offset"] = args->gate.up_offset;
+    ctx->saved_data["hooked"] = at::SavedTensorDefaultHooks::get_hooks().has_value();
     ctx->saved_data["policy"] = policy_to_keep(input);
     return out;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& incoming) {
-    const variable_list saved = ctx->get_saved_variables();
+    variable_list saved = ctx->get_saved_variables();
     auto& notes = ctx->saved_data;
     const Arguments args{saved[kInput],
                          saved[8],
@@ -171,12 +203,13 @@ struct ExpertsFunction : torch::autograd::Function<ExpertsFunction> {
                           notes["limit"].toOptional<double>(), notes["up_offset"].toDouble()}};
     const Wanted wanted = wanted_of<kTrained>(ctx, saved);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    Kept kept{{saved[9], saved[10], saved[11], saved[12]}, std::move(saved[13])};
     variable_list grads;
-    if (needs_composition(incoming)) {
+    if (needs_composition(incoming) || was_released(kept.pre)) {
       grads = composed_gradients(incoming[0], args, wanted);
     } else {
-      const Kept kept{{saved[9], saved[10], saved[11], saved[12]}, saved[13]};
-      grads = gradients(incoming[0], args, kept, wanted, notes["policy"].toInt());
+      grads = gradients(incoming[0], args, std::move(kept), wanted, notes["policy"].toInt(),
+                        notes["hooked"].toBool());
     }
     grads.emplace_back();
     return grads;
