@@ -1,5 +1,7 @@
 """Which GEMMs the FP8 ops run, as `explain` shows them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,18 +13,23 @@ from tests.support.fp8 import (
     E4M3,
     FLOATS,
     FORMATS,
+    FP16,
+    FP32,
     LINEAR,
     UNALIGNED,
+    assert_near,
     assert_ran_in_fp8,
     check_linear,
     each_block,
     each_op,
     each_scaling,
+    eps_of,
     needs_hopper,
     random_linear,
     step_operands,
     with_fp8,
 )
+from tests.support.fp8_matmul import assert_right, fp8_operands
 from tests.support.oracle import name_of
 from torch_ltmatmul.testing import unmeasured_gpu
 
@@ -107,6 +114,40 @@ def test_backward_keeps_the_dequantized_route_of_its_forward(op, scaling):
     gemms = lt.explain(step)
     assert len(gemms) == 3 * len(op.weights)
     assert {(gemm.route, gemm.dtype) for gemm in gemms} == {("dequantized", BF16)}, gemms
+
+
+@each_op
+@each_scaling
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_every_dequantized_gemm_has_the_dtype_of_autocast(op, scaling, dtype):
+    operands, grad = step_operands(op, UNALIGNED, "cuda", FP32)
+    autocast = torch.autocast("cuda", None if dtype == FP32 else dtype, enabled=dtype != FP32)
+    with autocast, lt.force_route("dequantized"):
+        gemms = lt.explain(op.run, operands, scaling, grad)
+    assert [gemm.dtype for gemm in gemms] == [dtype] * 3 * len(op.weights), gemms
+
+
+@each_scaling
+@pytest.mark.parametrize("sizes", [ALIGNED, UNALIGNED], ids=name_of)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=name_of)
+def test_a_dequantized_weight_gradient_is_written_in_float32(scaling, sizes, dtype):
+    operands, grad = step_operands(LINEAR, sizes, "cuda", FP32)
+    with torch.autocast("cuda", dtype):
+        native = LINEAR.run(operands, scaling, grad, activation="none")["weight"]
+        with lt.force_route("dequantized"):
+            actual = LINEAR.run(operands, scaling, grad, activation="none")["weight"]
+    assert_near(actual, native, eps_of(dtype, "cuda"))
+    assert not torch.equal(actual, actual.to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_an_unfused_matmul_dequantizes_to_its_outputs_dtype(dtype):
+    operands = fp8_operands("bias", (48, 144, 128), ("row", "row"), "cuda", dtype=dtype)
+    options = {"out_dtype": dtype, "amax": True}
+    call = partial(lt.matmul_epilogue, **operands, epilogue="bias", **options)
+    with lt.force_route("dequantized"):
+        assert [gemm.dtype for gemm in lt.explain(call)] == [dtype]
+        assert_right(call(), "bias", operands, **options)
 
 
 @each_scaling

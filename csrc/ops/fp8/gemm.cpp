@@ -46,7 +46,7 @@ TensorPair gemm_fp8(const Fp8Gemm& gemm) {
       .call(gemm.a.data, gemm.a.scale, gemm.b.data, gemm.b.scale, gemm.sizes, gemm.dtype,
             static_cast<int64_t>(gemm.role), gemm.fast_accum, gemm.policy, or_nullopt(gemm.bias),
             or_nullopt(gemm.residual), static_cast<int64_t>(gemm.activation), gemm.keep_pre,
-            gemm.depth);
+            gemm.depth, gemm.dequantized_dtype);
 }
 
 Tensor dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype) {
@@ -64,7 +64,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
   define(m,
          "_gemm_fp8(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, SymInt[] sizes, "
          "ScalarType dtype, int role, bool fast_accum, int policy, Tensor? bias, Tensor? residual, "
-         "int activation, bool keep_pre, SymInt depth=0) -> (Tensor out, Tensor pre)");
+         "int activation, bool keep_pre, SymInt depth=0, ScalarType? dequantized_dtype=None) "
+         "-> (Tensor out, Tensor pre)");
   define(m, "_dequantize_rows(Tensor data, Tensor scale, ScalarType dtype) -> Tensor");
   define(m,
          "_weight_only_linear(Tensor input, Tensor weight, Tensor scale, Tensor? bias) -> Tensor");

@@ -21,6 +21,8 @@ struct Fp8Gemm {
   Tensor bias, residual;
   Activation activation = Activation::kNone;
   bool keep_pre = false;
+  // A layer's own dtype keeps a float32 weight gradient on tensor cores where FP8 is missing.
+  ScalarType dequantized_dtype = at::kFloat;
 };
 
 // The op's own signature around a kernel that takes the struct.
@@ -29,7 +31,7 @@ TensorPair gemm_fp8_op(const Tensor& a, const Tensor& a_scale, const Tensor& b,
                        const Tensor& b_scale, c10::SymIntArrayRef sizes, ScalarType dtype,
                        int64_t role, bool fast_accum, int64_t policy, const MaybeTensor& bias,
                        const MaybeTensor& residual, int64_t activation, bool keep_pre,
-                       c10::SymInt depth) {
+                       c10::SymInt depth, std::optional<ScalarType> dequantized_dtype) {
   return kKernel({{a, a_scale},
                   {b, b_scale},
                   at::SymDimVector(sizes),
@@ -41,7 +43,8 @@ TensorPair gemm_fp8_op(const Tensor& a, const Tensor& a_scale, const Tensor& b,
                   or_undefined(bias),
                   or_undefined(residual),
                   static_cast<Activation>(activation),
-                  keep_pre});
+                  keep_pre,
+                  dequantized_dtype.value_or(at::kFloat)});
 }
 
 namespace call {

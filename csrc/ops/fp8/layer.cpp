@@ -200,7 +200,8 @@ LayerGradients Fp8Backward::through(LayerSlot slot, const CastResult& grad, bool
                         .depth = rows_of(grad_output_),
                         .dtype = memo.parameter_dtype(),
                         .role = Role::kGradWeight,
-                        .policy = memo.policy()}));
+                        .policy = memo.policy(),
+                        .dequantized_dtype = settings.out_dtype}));
   }
   if (!to_input) return result;
   const c10::SymInt n = layer.weight.sym_size(0);

@@ -52,6 +52,9 @@ struct Gemm {
   Tensor out_multiplier;  // the reciprocal of an FP8 output's scale
   Scale out_block_scale;  // written
   Tensor amax;
+  // What they are dequantised to, where they must be, for a float32 output. Any other output gives
+  // them its own dtype.
+  ScalarType dequantized_dtype = at::kFloat;
 
   [[nodiscard]] int64_t m() const { return a.rows; }
   [[nodiscard]] int64_t k() const { return a.columns; }

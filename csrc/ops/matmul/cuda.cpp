@@ -88,6 +88,7 @@ class BatchedMatmul {
     gemm.a_scale = {a_scale, grain_of(a_scale, gemm.m(), gemm.k())};
     gemm.b_scale = {b_scale, grain_of(b_scale, gemm.n(), gemm.k())};
     gemm.fast_accum = args_.fast_accum;
+    gemm.dequantized_dtype = checked_.extra_dtype;
     return gemm;
   }
 

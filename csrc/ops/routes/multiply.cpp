@@ -95,7 +95,8 @@ bool run_native(const Context& context, const Gemm& given, const Label& label) {
 }
 
 bool run_dequantized(const Context& context, const Gemm& given, const Label& label) {
-  const ScalarType dtype = given.out.dtype();
+  const ScalarType dtype =
+      given.out.dtype() == at::kFloat ? given.dequantized_dtype : given.out.dtype();
   Gemm gemm = given;
   gemm.a = dequantized(context, row_major(given.a), given.a_scale.values, dtype);
   gemm.b = dequantized(context, row_major(given.b.t()), given.b_scale.values, dtype).t();
