@@ -56,7 +56,8 @@ def force_route(*names: Route) -> Iterator[None]:
 def batch_invariant() -> Iterator[None]:
     """Gives a row of the output, and of the input's gradient, the same bits in any batch.
 
-    It holds on CUDA for `linear` and each block, at any batch size and position.
+    It holds on CUDA at any batch size and position: for linear layers and blocks, also in FP8 or
+    with adapters, for `experts`, and for each token's loss. `matmul_epilogue` is not covered.
 
     Example:
         >>> layer, x = lt.Linear(16, 32), torch.randn(64, 16)

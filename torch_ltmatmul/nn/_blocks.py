@@ -24,7 +24,11 @@ def can_bypass(*layers: nn.Module, fp8: BlockScaling | None) -> bool:
 
 
 class Block(nn.Module):
-    """A fused block. If a layer gains a hook, an adapter or FP8 weights, it calls them in turn."""
+    """A fused block.
+
+    It calls its layers in turn if one has a hook, an adapter or frozen FP8 weights. After
+    `convert`, a block with LoRA adapters is one op again.
+    """
 
     op_name: ClassVar[str]
     layer_names: ClassVar[tuple[str, ...]]  # in the order of the op's layers
