@@ -65,6 +65,9 @@ Operation::Operation(const Problem& problem, const Pointers& pointers) : problem
   if (problem.device_scalars != 0) {
     set(CUBLASLT_MATMUL_DESC_POINTER_MODE, as_enum(CUBLASLT_POINTER_MODE_DEVICE));
   }
+  if (problem.carved_out != 0 || problem.partitioned != 0) {
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, static_cast<int32_t>(problem.multiprocessors));
+  }
   if (problem.epilogue != Epilogue::kNone) set_epilogue(pointers);
   if (problem.a_scale != 0) set_scales(pointers);
 }

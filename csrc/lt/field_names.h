@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,14 +18,17 @@ inline const std::vector<std::string>& problem_field_names() {
         all.push_back(operand + field);
       }
     }
-    all.insert(all.end(),
-               {"epilogue", "compute", "scalar_type", "device_scalars", "reduction_mask",
-                "workspace_limit", "tokens", "batch_invariant", "measured_gpu", "multiprocessors",
-                "a_scale", "b_scale", "d_scale", "d_out_scale", "fast_accum", "amax"});
+    all.insert(all.end(), {"epilogue", "compute", "scalar_type", "device_scalars", "reduction_mask",
+                           "workspace_limit", "tokens", "batch_invariant", "measured_gpu",
+                           "multiprocessors", "a_scale", "b_scale", "d_scale", "d_out_scale",
+                           "fast_accum", "amax", "carved_out", "partitioned"});
     return all;
   }();
   return names;
 }
+
+// The last members of a Problem, which tuned choices and plan files go without.
+inline constexpr size_t kUnstoredProblemFields = 2;
 
 inline constexpr std::array<std::string_view, 9> kConfigFieldNames{
     "id", "tile", "splits", "reduction", "swizzle", "custom", "stages", "inner_shape", "cluster"};

@@ -63,14 +63,23 @@ bool may_be_mps_client() {
   return has_default_pipe;
 }
 
-// NVIDIA 6862950, not yet fixed. An automatic cluster may be a large one.
+// Of more than two blocks. In the Hopper family an automatic cluster may be that large.
+bool has_large_clusters(const Config& config) {
+  if (config.cluster == CUBLASLT_CLUSTER_SHAPE_AUTO) return config.id == kHopperFamily;
+  return config.cluster != CUBLASLT_CLUSTER_SHAPE_1x1x1 &&
+         config.cluster != CUBLASLT_CLUSTER_SHAPE_1x2x1 &&
+         config.cluster != CUBLASLT_CLUSTER_SHAPE_2x1x1;
+}
+
+// NVIDIA 6862950, not yet fixed.
 bool skips_tiles_under_mps(const Config& config) {
-  if (config.id != kHopperFamily || config.cluster == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
-      config.cluster == CUBLASLT_CLUSTER_SHAPE_1x2x1 ||
-      config.cluster == CUBLASLT_CLUSTER_SHAPE_2x1x1) {
-    return false;
-  }
-  return may_be_mps_client();
+  return config.id == kHopperFamily && has_large_clusters(config) && may_be_mps_client();
+}
+
+// A cluster needs multiprocessors that lie together, and a green context may have them only in
+// pairs.
+bool may_not_fit(const Problem& problem, const Config& config) {
+  return problem.partitioned != 0 && has_large_clusters(config);
 }
 
 // On the B300: CUB-9577, fixed in CUDA 13.2, and CUB-10573, fixed in cuBLASLt 13.6.2.
@@ -102,14 +111,15 @@ std::optional<std::string_view> hazard(const Problem& problem, const Config& con
   if (overflows_leading_dimension(problem, config)) return "a row passes 2 GiB";
   if (misreads_inputs(problem)) return "its compute type reads the inputs as float32";
   if (skips_tiles_under_mps(config)) return "its clusters leave output unwritten under MPS";
+  if (may_not_fit(problem, config)) return "its clusters may not fit a green context";
   if (miscomputes_fp4(problem, config)) return "its FP4 product is wrong on some GPUs";
   if (ignores_output_scale(problem, config)) return "it ignores the scale of an FP4 output";
   if (hides_nan(problem, config)) return "its ReLU may turn NaN into 0";
   return std::nullopt;
 }
 
-std::optional<Config> workaround(Config config) {
-  if (!skips_tiles_under_mps(config)) return std::nullopt;
+std::optional<Config> workaround(const Problem& problem, Config config) {
+  if (!skips_tiles_under_mps(config) && !may_not_fit(problem, config)) return std::nullopt;
   config.cluster = CUBLASLT_CLUSTER_SHAPE_2x1x1;
   return config;
 }

@@ -14,6 +14,6 @@ namespace ltmatmul::lt {
 std::optional<std::string_view> hazard(const Problem& problem, const Config& config);
 
 // A variant to try in place of an algorithm whose fault a change of attributes avoids.
-std::optional<Config> workaround(Config config);
+std::optional<Config> workaround(const Problem& problem, Config config);
 
 }  // namespace ltmatmul::lt

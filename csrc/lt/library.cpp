@@ -4,29 +4,16 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
-#include <mutex>
 #include <utility>
 
+#include "lt/contexts.h"
 #include "lt/descriptors.h"
 #include "lt/error.h"
 #include "lt/since_12_9.h"
 
 namespace ltmatmul::lt {
 namespace {
-
-// Lets this thread load kernels and create handles while a CUDA graph is being captured.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 // The statuses by which the library says that it has no kernel for a well-formed problem.
 bool is_refusal(cublasStatus_t status) {
@@ -145,23 +132,6 @@ class CublasLt final : public Library {
 Library& cublaslt() {
   static auto* const library = new CublasLt;  // other threads may still plan while the process ends
   return *library;
-}
-
-cublasLtHandle_t handle_for(int64_t device) {
-  // Handles are never destroyed: at exit the CUDA context may be gone before they are.
-  static std::array<std::atomic<cublasLtHandle_t>, 128> handles{};
-  static std::mutex creation;
-  auto& slot = handles.at(device);
-  if (cublasLtHandle_t handle = slot.load(std::memory_order_acquire)) return handle;
-
-  const std::lock_guard lock(creation);
-  if (slot.load() == nullptr) {
-    const RelaxedCapture relaxed;
-    cublasLtHandle_t handle = nullptr;
-    require(cublasLtCreate(&handle), "cublasLtCreate");
-    slot.store(handle, std::memory_order_release);
-  }
-  return slot.load();
 }
 
 }  // namespace ltmatmul::lt

@@ -30,8 +30,4 @@ class Library {
 // The loaded cuBLASLt. The problem's device must be current.
 Library& cublaslt();
 
-// One handle for each device, shared by all threads and streams. PyTorch's getter is not used
-// because it sets the stream, workspace and math mode of a cuBLAS handle on every call.
-cublasLtHandle_t handle_for(int64_t device);
-
 }  // namespace ltmatmul::lt

@@ -1,7 +1,7 @@
 #include "lt/plan.h"
 
+#include "lt/contexts.h"
 #include "lt/error.h"
-#include "lt/library.h"
 
 namespace ltmatmul::lt {
 

@@ -12,6 +12,12 @@ int64_t uses_that_repay_refining(const Problem& problem) {
   return static_cast<int64_t>(std::clamp(2000 / estimated_microseconds(problem), 2.0, 256.0));
 }
 
+// A choice is tuned for a number of multiprocessors, whatever has left the GEMM with that many.
+Problem tuned_key(Problem problem) {
+  problem.carved_out = problem.partitioned = 0;
+  return problem;
+}
+
 }  // namespace
 
 std::shared_ptr<const Plan> PlanCache::find(const Problem& problem, cudaStream_t stream) {
@@ -55,8 +61,9 @@ std::optional<Algorithm> PlanCache::tuned_algorithm(const Problem& problem) {
   {
     const std::lock_guard lock(mutex_);
     if (tuned_.empty()) return std::nullopt;
-    auto found = tuned_.find(problem);
-    if (found == tuned_.end()) found = tuned_.find(at_edge(problem));
+    const Problem key = tuned_key(problem);
+    auto found = tuned_.find(key);
+    if (found == tuned_.end()) found = tuned_.find(at_edge(key));
     if (found == tuned_.end()) return std::nullopt;
     config = found->second;
   }
@@ -69,17 +76,20 @@ void PlanCache::store(const Problem& problem, const Entry& entry, uint64_t gener
 }
 
 void PlanCache::add_tuned(const TunedChoices& choices) {
+  TunedChoices added;
+  for (const auto& [problem, config] : choices) added[tuned_key(problem)] = config;
   const std::lock_guard lock(mutex_);
-  for (const auto& [problem, config] : choices) tuned_[problem] = config;
+  for (const auto& [key, config] : added) tuned_[key] = config;
   plans_.erase_if([&](const Problem& problem) {
-    return choices.contains(problem) || choices.contains(at_edge(problem));
+    const Problem key = tuned_key(problem);
+    return added.contains(key) || added.contains(at_edge(key));
   });
   ++generation_;
 }
 
 bool PlanCache::is_tuned(const Problem& problem) {
   const std::lock_guard lock(mutex_);
-  return tuned_.contains(problem);
+  return tuned_.contains(tuned_key(problem));
 }
 
 TunedChoices PlanCache::tuned() {

@@ -1,5 +1,6 @@
 #include "lt/problem.h"
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <sstream>
@@ -21,6 +22,14 @@ std::string to_string(const Problem& problem) {
     }
   }
   return text.str();
+}
+
+void share_gpu(Problem& problem, int64_t gpu, int64_t owned, int64_t carve_out) {
+  constexpr int64_t kLargestCluster = 16;  // so that a persistent grid holds one of any shape
+  owned = std::min(owned, gpu);
+  problem.multiprocessors = std::min(owned, std::max(gpu - carve_out, kLargestCluster));
+  problem.carved_out = owned - problem.multiprocessors;
+  problem.partitioned = owned < gpu ? 1 : 0;
 }
 
 int64_t element_bytes(int64_t type) {

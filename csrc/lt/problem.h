@@ -47,12 +47,15 @@ struct Problem {
   int64_t workspace_limit = 0;
   Tokens tokens = Tokens::kNeither;
   int64_t batch_invariant = 0;
-  int64_t measured_gpu = 0;  // whether what was measured on Hopper applies
-  int64_t multiprocessors = 0;
+  int64_t measured_gpu = 0;     // whether what was measured on Hopper applies
+  int64_t multiprocessors = 0;  // that the GEMM is planned for
   // For FP8: one more than the cublasLtMatmulMatrixScale_t of each scale, or 0 without it.
   int64_t a_scale = 0, b_scale = 0, d_scale = 0, d_out_scale = 0;
   int64_t fast_accum = 0;
   int64_t amax = 0;
+  // Why `multiprocessors` is less than the GPU has. Plan files do not store these.
+  int64_t carved_out = 0;   // how many of its context's it leaves to other kernels
+  int64_t partitioned = 0;  // whether that context has only a part of the GPU
 
   bool operator==(const Problem&) const = default;
 };
@@ -65,6 +68,10 @@ struct ProblemHash {
 };
 
 std::string to_string(const Problem& problem);
+
+// Plans for a context that has `owned` of the GPU's multiprocessors, while `carve_out` of the GPU's
+// are to stay free.
+void share_gpu(Problem& problem, int64_t gpu, int64_t owned, int64_t carve_out);
 
 int64_t element_bytes(int64_t type);
 

@@ -53,8 +53,10 @@ Problem without_split_k(Problem problem) {
 }
 
 // The problem without anything that depends on which rows are in the batch, or where they lie.
+// A carve-out comes and goes with communication, so it must not change the bits either.
 Problem invariant_reference(const Problem& problem) {
   Problem reference = with_tokens(problem, kReferenceTokens);
+  reference.multiprocessors += std::exchange(reference.carved_out, 0);
   reference.b.ld = problem.k;
   if (problem.c.present()) reference.c.ld = problem.d.ld;
   for (Operand* operand :
@@ -98,7 +100,7 @@ std::optional<Algorithm> Selector::first_admitted(const Problem& problem,
 std::vector<Algorithm> Selector::ranked(const Problem& problem, size_t count) {
   std::vector<Algorithm> algorithms = library_.suggest(problem, static_cast<int>(count));
   for (Algorithm& algorithm : algorithms) {
-    if (const auto variant = workaround(algorithm.config)) {
+    if (const auto variant = workaround(problem, algorithm.config)) {
       algorithm = admit(problem, *variant).value_or(algorithm);
     }
   }

@@ -156,5 +156,16 @@ TEST(Operation, QuestionsShowTheAlignmentOfBiasAndAux) {
   }
 }
 
+TEST(Operation, TargetsMultiprocessorsOnlyOnAPartOfTheGpu) {
+  const auto target = [](int64_t owned, int64_t carve_out) {
+    const Problem problem = sharing(linear(8), owned, carve_out);
+    Operation operation(problem);
+    return read<int32_t>(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET);
+  };
+  EXPECT_EQ(target(132, 0), 0);
+  EXPECT_EQ(target(132, 32), 100);
+  EXPECT_EQ(target(24, 0), 24);
+}
+
 }  // namespace
 }  // namespace ltmatmul::lt

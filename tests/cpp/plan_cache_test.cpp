@@ -133,6 +133,26 @@ TEST_F(PlanCacheTest, ATunedChoiceThatCannotRunIsPassedOver) {
   EXPECT_EQ(config(linear(256)), hopper(256));
 }
 
+TEST_F(PlanCacheTest, AChoiceServesTheCountOfMultiprocessorsThatItWasTunedFor) {
+  const Problem carved = sharing(linear(128), 132, 100);
+  const Problem green = sharing(linear(128), 32, 0);
+  library.has_clusters = true;
+  cache.add_tuned({{linear(128), hopper(0)}});
+  EXPECT_EQ(config(carved), hopper(128));
+  EXPECT_FALSE(cache.is_tuned(carved));
+
+  cache.add_tuned({{carved, unsplit_twin(1)}});
+  EXPECT_TRUE(cache.is_tuned(carved));
+  EXPECT_EQ(config(carved), unsplit_twin(1));
+  EXPECT_EQ(config(with_tokens(carved, 120)), unsplit_twin(1));
+  EXPECT_EQ(config(linear(128)), hopper(0));
+  EXPECT_EQ(config(green).value_or(Config{}).cluster, CUBLASLT_CLUSTER_SHAPE_2x1x1);
+
+  Problem stored = linear(128);
+  stored.multiprocessors = 32;
+  EXPECT_EQ(cache.tuned().at(stored), unsplit_twin(1));
+}
+
 TEST_F(PlanCacheTest, BatchInvarianceIgnoresTunedChoices) {
   Problem problem = linear(128);
   problem.batch_invariant = 1;

@@ -61,6 +61,9 @@ TEST(Problem, NamesAreInTheOrderOfTheMembers) {
       {"tokens", static_cast<int64_t>(problem.tokens)},
       {"batch_invariant", problem.batch_invariant},
       {"measured_gpu", problem.measured_gpu},
+      {"multiprocessors", problem.multiprocessors},
+      {"carved_out", problem.carved_out},
+      {"partitioned", problem.partitioned},
   };
   const std::map<std::string, Operand> operands{{"a", problem.a},       {"b", problem.b},
                                                 {"c", problem.c},       {"d", problem.d},
@@ -93,6 +96,21 @@ TEST(Problem, TextShowsTheEpilogueAndTheFieldsThatAreSet) {
   EXPECT_TRUE(text.starts_with("gelu GEMM")) << text;
   EXPECT_NE(text.find(" m=7 n=3 k=5 "), std::string::npos) << text;
   EXPECT_EQ(text.find("aux_"), std::string::npos) << text;
+}
+
+TEST(Problem, AShareOfTheGpuIsTheLesserOfContextAndCarveOut) {
+  using Share = std::array<int64_t, 3>;
+  const auto share = [](int64_t owned, int64_t carve_out) {
+    const Problem problem = sharing(linear(100), owned, carve_out);
+    return Share{problem.multiprocessors, problem.carved_out, problem.partitioned};
+  };
+  EXPECT_EQ(sharing(linear(100), 132, 0), linear(100));
+  EXPECT_EQ(sharing(linear(100), 132, -4), linear(100));
+  EXPECT_EQ(share(132, 32), (Share{100, 32, 0}));
+  EXPECT_EQ(share(132, 1000), (Share{16, 116, 0}));
+  EXPECT_EQ(share(64, 32), (Share{64, 0, 1}));
+  EXPECT_EQ(share(64, 100), (Share{32, 32, 1}));
+  EXPECT_EQ(share(8, 1000), (Share{8, 0, 1}));
 }
 
 TEST(Problem, ElementBytes) {

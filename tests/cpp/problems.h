@@ -41,6 +41,12 @@ inline Problem weight_gradient(int64_t tokens) {
   return problem;
 }
 
+// The problem in a context with `owned` of the GPU's multiprocessors.
+inline Problem sharing(Problem problem, int64_t owned, int64_t carve_out) {
+  share_gpu(problem, problem.multiprocessors, owned, carve_out);
+  return problem;
+}
+
 // Tiles here are mere labels. They start past the real ones, so that no preference ranks them.
 inline Config hopper(int64_t label, int64_t splits = 1) {
   return {.id = kHopperFamily,

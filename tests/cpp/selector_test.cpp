@@ -125,6 +125,20 @@ TEST_F(SelectorTest, AnySignOfMpsGivesClustersOfTwo) {
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
+TEST_F(SelectorTest, AGreenContextGivesClustersOfTwoInEveryFamily) {
+  library.has_clusters = true;
+  for (const int64_t family : {kHopperFamily, kOtherFamily}) {
+    const Config four{.id = family, .cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1};
+    const Config two{.id = family, .cluster = CUBLASLT_CLUSTER_SHAPE_2x1x1};
+    library.always_suggest({four});
+    selector.clear();
+    EXPECT_EQ(choose(sharing(linear(16), 132, 100)), four);
+    EXPECT_EQ(choose(sharing(linear(16), 32, 0)), two);
+  }
+  library.always_suggest({{.id = kOtherFamily}});
+  EXPECT_EQ(choose(sharing(linear(16), 16, 0)), Config{.id = kOtherFamily});
+}
+
 TEST_F(SelectorTest, PrefersNothingToAFaultyAlgorithm) {
   library.always_suggest({hopper(0, 2)});
   EXPECT_EQ(choose(weight_gradient(2049)), std::nullopt);
@@ -285,6 +299,14 @@ TEST_F(SelectorTest, InvarianceUsesOneAlgorithmWhereEqualBitsAreUnknown) {
   problem.b.alignment = 16;
   problem.b.ld *= 2;
   EXPECT_EQ(choose(problem), first);
+}
+
+TEST_F(SelectorTest, InvarianceKeepsItsBitsUnderACarveOut) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{{.id = kOtherFamily, .tile = problem.multiprocessors}};
+  };
+  EXPECT_NE(choose(sharing(linear(1), 132, 32)), choose(linear(1)));
+  EXPECT_EQ(choose(sharing(invariant(1), 132, 32)), choose(invariant(1)));
 }
 
 TEST_F(SelectorTest, InvarianceFailsRatherThanChangeTheBits) {

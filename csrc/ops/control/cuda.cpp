@@ -16,16 +16,21 @@ template <typename Struct>
 using Fields = std::array<int64_t, sizeof(Struct) / sizeof(int64_t)>;
 
 template <typename Struct>
+constexpr size_t kStoredFields =
+    Fields<Struct>().size() -
+    (std::is_same_v<Struct, lt::Problem> ? lt::kUnstoredProblemFields : 0);
+
+template <typename Struct>
 Row to_row(const Struct& value) {
   const auto fields = std::bit_cast<Fields<Struct>>(value);
-  return {fields.begin(), fields.end()};
+  return {fields.begin(), fields.begin() + kStoredFields<Struct>};
 }
 
 template <typename Struct>
 Struct from_row(const Row& row) {
   Fields<Struct> fields{};
-  TORCH_CHECK_VALUE(row.size() == fields.size(), "expected ", fields.size(), " fields, but got ",
-                    row.size());
+  TORCH_CHECK_VALUE(row.size() == kStoredFields<Struct>, "expected ", kStoredFields<Struct>,
+                    " fields, but got ", row.size());
   std::copy(row.begin(), row.end(), fields.begin());
   return std::bit_cast<Struct>(fields);
 }

@@ -21,7 +21,8 @@ Row bucket_edges(int64_t max_tokens) {
 }
 
 std::tuple<Names, Names, Names> tuned_fields() {
-  return {lt::problem_field_names(),
+  const Names& problem = lt::problem_field_names();
+  return {{problem.begin(), problem.end() - lt::kUnstoredProblemFields},
           {lt::kConfigFieldNames.begin(), lt::kConfigFieldNames.end()},
           {kStepFieldNames.begin(), kStepFieldNames.end()}};
 }

@@ -4,27 +4,21 @@
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <cudaTypedefs.h>
 
 #include <array>
 #include <atomic>
 
 #include "kernels/built.h"
+#include "lt/contexts.h"
 
 namespace ltmatmul::ops {
 namespace {
 
 // A device guard does nothing for the device that is already selected, so a new thread may still
-// have no CUDA context, which cuBLASLt needs. One that it has, such as a green context, must stay.
+// have no CUDA context, which the driver's functions need.
 void bind_context_once(c10::DeviceIndex device) {
   thread_local bool bound = false;
-  if (bound) return;
-  void* get_current = nullptr;  // the library is not linked to the driver
-  C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &get_current, 12000,
-                                                  cudaEnableDefault, nullptr));
-  CUcontext current = nullptr;
-  reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(get_current)(&current);
-  if (current == nullptr) C10_CUDA_CHECK(cudaSetDevice(device));
+  if (!bound) lt::current_context(device);
   bound = true;
 }
 

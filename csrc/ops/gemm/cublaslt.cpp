@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 
+#include "lt/contexts.h"
 #include "lt/since_12_9.h"
 #include "ops/core/activations.h"
 #include "ops/gemm/records.h"
@@ -154,7 +155,6 @@ lt::Problem problem_of(const Context& context, const Gemm& gemm) {
       .tokens = gemm.tokens == Tokens::kRows ? lt::Tokens::kN : lt::Tokens::kK,
       .batch_invariant = invariant ? 1 : 0,
       .measured_gpu = context.is_measured() ? 1 : 0,
-      .multiprocessors = context.queue().multiprocessors,
       .a_scale = scale_field(gemm.b_scale),
       .b_scale = scale_field(gemm.a_scale),
       .d_scale = gemm.out_multiplier.defined() ? 1 : 0,
@@ -162,6 +162,9 @@ lt::Problem problem_of(const Context& context, const Gemm& gemm) {
       .fast_accum = gemm.fast_accum ? 1 : 0,
       .amax = gemm.amax.defined() ? 1 : 0,
   };
+  const int64_t gpu = context.queue().multiprocessors;
+  lt::share_gpu(problem, gpu, lt::multiprocessors_of(context.queue().stream).value_or(gpu),
+                at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0));
   problem.bias.ld = 0;  // a vector has none
   if (gemm.epilogue == lt::Epilogue::kBgradA) problem.epilogue = lt::Epilogue::kBgradB;
   if (gemm.epilogue == lt::Epilogue::kBgradB) problem.epilogue = lt::Epilogue::kBgradA;

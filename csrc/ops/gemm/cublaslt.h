@@ -13,7 +13,7 @@ std::optional<lt::Epilogue> epilogue_for(const Tail& tail);
 // Whether PyTorch's switches let a GEMM of this dtype use tensor cores at less than full precision.
 bool uses_tf32(ScalarType dtype);
 
-// The compute type and reductions follow PyTorch's switches.
+// The compute type, the reductions and the multiprocessors follow PyTorch's switches.
 lt::Problem problem_of(const Context& context, const Gemm& gemm);
 
 // Without a workspace, one is taken from the caching allocator.
