@@ -13,7 +13,7 @@ from . import chart
 from .environment import describe_environment, installed_version
 from .models import MODELS, Scope
 from .report import Report, summary
-from .suites import SUITES, scoped
+from .suites import PARTS, SUITES, scoped
 from .timer import Timer
 
 LEGEND = (
@@ -25,7 +25,8 @@ LEGEND = (
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}")
+    names = [*SUITES, *PARTS]
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)}")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write the results here")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, no compiled peers")
     parser.add_argument(
@@ -48,8 +49,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     arguments = parser.parse_args(argv)
     for name in arguments.suites:
-        if name not in SUITES:
-            parser.error(f"a suite must be one of {', '.join(SUITES)}, but got {name!r}")
+        if name not in names:
+            parser.error(f"a suite must be one of {', '.join(names)}, but got {name!r}")
     if arguments.saved and (arguments.suites or not arguments.chart):
         parser.error("--from needs --chart, and takes no suites")
     if arguments.chart and installed_version("matplotlib") is None:

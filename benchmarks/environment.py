@@ -8,7 +8,7 @@ import torch
 
 import torch_ltmatmul as lt
 
-PEERS = ("torchao", "transformers", "timm")
+PEERS = ("torchao", "transformers", "timm", "quack-kernels")
 
 
 def installed_version(package: str) -> str | None:

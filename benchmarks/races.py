@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from torch import cuda
 
 from .compiled_contender import CompiledContender
+from .gpu_lock import GpuLock
 from .model_tables import ModelTables, add_times, label
 from .models import Model
 from .report import Table
@@ -29,6 +30,12 @@ def _environment(folder: str, workers: int) -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": folder,  # an old cache could hold an old backward of ours
         "OMP_NUM_THREADS": "1",
     }
+
+
+def _free_memory() -> None:
+    """The workers need what this process has left in the allocator's cache."""
+    gc.collect()
+    cuda.empty_cache()
 
 
 def race(
@@ -51,6 +58,35 @@ def race(
 
 
 @contextmanager
+def in_workers(
+    table: Table,
+    factories: Mapping[str, Callable[..., object]],
+    meanwhile: Callable[[], None] | None = None,
+) -> Iterator[dict[str, Worker]]:
+    """A worker for each factory, once all are ready. A factory is given the GPU's `lock`.
+
+    `meanwhile` has the GPU to itself while the workers import their modules.
+    """
+    _free_memory()
+    workers = {}
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+        environment, lock = _environment(folder, len(factories)), Path(folder, "gpu.lock")
+        for name, factory in factories.items():
+            workers[name] = Worker(partial(factory, lock=lock), environment)
+            stack.callback(workers[name].close)
+        if meanwhile:
+            with GpuLock(lock).held():
+                meanwhile()
+                _free_memory()
+        deadline = time.perf_counter() + COMPILE_SECONDS
+        for name, worker in workers.items():
+            with table.attempt(f"compiling {name}"):
+                worker.result(deadline - time.perf_counter())
+        yield workers
+
+
+@contextmanager
 def started(
     timer: Timer,
     tables: ModelTables,
@@ -58,19 +94,13 @@ def started(
     variants: Mapping[str, Mapping[str, bool]],
 ) -> Iterator[dict[str, dict[str, Worker]]]:
     """A worker for each variant, once all are ready. One marked true is compiled whole."""
-    gc.collect()
-    cuda.empty_cache()  # the workers need what earlier suites have left
-    entries = [(name, variant) for name in models for variant in variants[name]]
-    workers: dict[str, dict[str, Worker]] = {name: {} for name in models}
-    with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
-        environment, lock = _environment(folder, len(entries)), Path(folder, "gpu.lock")
-        for name, variant in entries:
-            arguments = models[name], variant, timer.device, lock, variants[name][variant]
-            workers[name][variant] = Worker(partial(CompiledContender, *arguments), environment)
-            stack.callback(workers[name][variant].close)
-        deadline = time.perf_counter() + COMPILE_SECONDS
-        for name, variant in entries:
-            with tables.steps.attempt(f"compiling {label(models[name], variant)}"):
-                workers[name][variant].result(deadline - time.perf_counter())
-        yield workers
+    factories = {
+        label(model, variant): partial(CompiledContender, model, variant, timer.device, whole=whole)
+        for name, model in models.items()
+        for variant, whole in variants[name].items()
+    }
+    with in_workers(tables.steps, factories) as workers:
+        yield {
+            name: {variant: workers[label(model, variant)] for variant in variants[name]}
+            for name, model in models.items()
+        }

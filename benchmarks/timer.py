@@ -170,14 +170,19 @@ class Timer:
         turns = {name: _turn(variant, calls) for name, variant in _with_control(variants)}
         return self._compare(turns, len(calls), host_clock, _WALL_PATIENCE)
 
-    def reported_time(self, variants: Mapping[str, Callable[[int], float]]) -> Timing:
-        """Wall time of variants that make the given number of calls and return its microseconds."""
+    def reported_time(
+        self, variants: Mapping[str, Callable[[int], float]], rounds: int | None = None
+    ) -> Timing:
+        """Wall time of variants that make the given number of calls and return its microseconds.
+
+        Calls that are long enough to average out the noise can be kept to so many `rounds`.
+        """
         warm = [min(variant(1), variant(1)) for variant in variants.values()]
         calls = math.ceil(_REPORTED_TURN_US / warm[0])
         turns: dict[str, Turn] = {
             name: partial(variant, calls) for name, variant in _with_control(variants)
         }
-        return self._compare(turns, calls, _reported_clock, _WALL_PATIENCE)
+        return self._compare(turns, calls, _reported_clock, 0 if rounds else _WALL_PATIENCE, rounds)
 
     def first_call_time(
         self, variants: Mapping[str, Variant], operand_sets: list[Operands]
@@ -203,7 +208,14 @@ class Timer:
         orders = [self._order.sample(names, len(names)) for _ in range(rounds // 2)]
         return [name for order in orders for name in (*order, *reversed(order))]
 
-    def _compare(self, turns: dict[str, Turn], calls: int, clock: Clock, patience: float) -> Timing:
+    def _compare(
+        self,
+        turns: dict[str, Turn],
+        calls: int,
+        clock: Clock,
+        patience: float,
+        rounds: int | None = None,
+    ) -> Timing:
         samples: dict[str, list[float]] = {name: [] for name in turns}
 
         def add_rounds(rounds: int) -> Timing:
@@ -216,7 +228,7 @@ class Timer:
             control = medians.pop(_CONTROL) / next(iter(medians.values())) - 1
             return Timing(medians, control, len(samples[_CONTROL]))
 
-        timing = add_rounds(self._rounds)
+        timing = add_rounds(rounds or self._rounds)
         deadline = time.perf_counter() + patience * self._extra_seconds
         while abs(timing.control) > _TOLERANCE and time.perf_counter() < deadline:
             timing = add_rounds(4)

@@ -81,14 +81,24 @@ SUITES: dict[str, Callable[[Timer, Report], None]] = {
     "models": models.run,
     "fp8_kernels": fp8_kernels.run,
 }
+# Parts of those suites that can be run alone.
+PARTS: dict[str, Callable[[Timer, Report], None]] = {
+    "gated.quack": gated.against_quack,
+    "loss.quack": loss.against_quack,
+    "serving.generate": serving.whole_calls,
+}
 
 
 def scoped(scope: Scope) -> dict[str, Callable[[Timer, Report], None]]:
-    """`SUITES`, with those of whole models kept to `scope`."""
-    return SUITES | {
-        "compiled": partial(compiled.run, scope=scope),
-        "language": partial(language.run, kernels=scope.kernels),
-        "lora_model": partial(lora_model.run, kernels=scope.kernels),
-        "experts_model": partial(experts_model.run, kernels=scope.kernels),
-        "models": partial(models.run, scope=scope),
-    }
+    """`SUITES` and `PARTS`, with those of whole models kept to `scope`."""
+    return (
+        SUITES
+        | PARTS
+        | {
+            "compiled": partial(compiled.run, scope=scope),
+            "language": partial(language.run, kernels=scope.kernels),
+            "lora_model": partial(lora_model.run, kernels=scope.kernels),
+            "experts_model": partial(experts_model.run, kernels=scope.kernels),
+            "models": partial(models.run, scope=scope),
+        }
+    )

@@ -1,10 +1,13 @@
 """SwiGLU blocks, forward + backward."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from ..report import Report
-from ..timer import Timer
+from .. import quack_peer
+from ..report import Report, Table
+from ..timer import Operands, Timer, Variant
 from ..workloads import GATED_SHAPES, Shape, swiglu
 
 # The blocks of Qwen3-0.6B, Llama-3.2-1B and Llama 8B, each with the most that it may take over its
@@ -71,6 +74,47 @@ def _by_route(timer: Timer, report: Report) -> None:
     report.at_least(0.98, "SwiGLU: worst vs unfused", table.column("vs unfused"))
 
 
+def _measure_quack(timer: Timer, table: Table, tiles: Table, shape: Shape) -> None:
+    workload, block = swiglu(shape), quack_peer.Block(timer)
+    ours = workload.step(workload.ours)
+
+    def operands() -> Operands:
+        """Ours, and then quack's weight, which it gets ready-made."""
+        own = workload.operands(timer)
+        return *own, quack_peer.interleave(*own[1:3])
+
+    def theirs(form: str, *operands: Tensor) -> Operands:
+        input, _, _, down, grad, gate_up = operands
+        return block.step(form, input, gate_up, down, grad)
+
+    with table.case(str(shape)) as row:
+        rotation = timer.rotation(operands)
+        *leaves, grad, _ = rotation[0]
+        out = workload.ours(*leaves)
+        of_input, of_gate, of_up, of_down = torch.autograd.grad(out, leaves, grad)
+        expected = out.detach(), of_input, quack_peer.interleave(of_gate, of_up), of_down
+        variants: dict[str, Variant] = {"ours": lambda *operands: ours(*operands[:-1])}
+        for form in quack_peer.FORMS:
+            with table.attempt(f"{shape}, {form}"):
+                quack_peer.check(theirs(form, *rotation[0]), expected)
+                variants[form] = partial(theirs, form)
+        row.compare(timer.gpu_time(variants, rotation, patience=3))
+    with tiles.case(str(shape)) as row:
+        row.cells.update({gemm: next(iter(ranked)) for gemm, ranked in block.ranked.items()})
+
+
+def against_quack(timer: Timer, report: Report) -> None:
+    if not quack_peer.available(timer, report):
+        return
+    table = report.table("SwiGLU beside quack, tuned", live=True)
+    tiles = report.table("The fastest of quack's tiles and cuBLAS, for each GEMM")
+    for shape in OVER_BARE:
+        _measure_quack(timer, table, tiles, shape)
+    for form in quack_peer.FORMS:
+        report.at_least(1.0, f"SwiGLU: worst vs {form}", table.column(f"vs {form}"))
+
+
 def run(timer: Timer, report: Report) -> None:
     _against_peers(timer, report)
     _by_route(timer, report)
+    against_quack(timer, report)

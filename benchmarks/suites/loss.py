@@ -4,6 +4,7 @@ Heads are timed with the host in the loop, because ours and Liger-Kernel's wait 
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import torch_ltmatmul as lt
 
+from .. import quack_peer
 from ..footprint import peak_bytes
 from ..report import Report, Table
 from ..timer import Operands, Timer, Variant
@@ -112,6 +114,38 @@ def _measure_logits(timer: Timer, table: Table, size: tuple[int, int]) -> None:
         row.cells["share of copy"] = 1.5 * times["copy"] / times["ours"]  # two reads and a write
 
 
+def _results(loss: Loss, operands: Operands) -> Operands:
+    value = loss(*operands)
+    return value.detach(), *torch.autograd.grad(value, operands[:-1])
+
+
+def _measure_quack(timer: Timer, table: Table, shape: Shape) -> None:
+    with table.case(str(shape)) as row:
+        operands = _head(timer, shape)
+        expected = _results(lt.linear_cross_entropy, operands)
+        theirs = {}
+        with table.attempt(f"{shape}, quack"):
+            for name, loss in quack_peer.losses(shape.k).items():
+                with table.attempt(f"{shape}, {name}"):
+                    quack_peer.check(_results(loss, operands), expected)
+                    theirs[name] = _step(loss)
+        variants = {"ours": _step(lt.linear_cross_entropy), **theirs}
+        timing = timer.wall_time(variants, [operands])
+        times = timing.microseconds
+        row.add_times(timing)
+        for name, step in variants.items():
+            row.cells[f"{name} GiB"] = peak_bytes(partial(step, *operands)) / 2**30
+        if theirs:
+            row.cells["vs quack's fastest"] = min(times[name] for name in theirs) / times["ours"]
+
+
+def against_quack(timer: Timer, report: Report) -> None:
+    if quack_peer.available(timer, report):
+        table = report.table("The head with its loss beside quack, by way and chunk", live=True)
+        for shape in HEADS:
+            _measure_quack(timer, table, shape)
+
+
 def run(timer: Timer, report: Report) -> None:
     peers: dict[str, Loss] = {}
     if timer.device.type == "cuda" and find_spec("liger_kernel"):
@@ -136,3 +170,4 @@ def run(timer: Timer, report: Report) -> None:
     for size in LOGITS:
         _measure_logits(timer, given, size)
     report.at_least(0.85, "given logits: lowest share of copy", given.column("share of copy"))
+    against_quack(timer, report)

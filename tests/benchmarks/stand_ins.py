@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from benchmarks import compiled_contender, footprint, graphs, profiling, timer
+from benchmarks import compiled_contender, footprint, generator, graphs, profiling, timer
 
 
 class TinyTimer(timer.Timer):
@@ -27,7 +27,7 @@ def stand_in_for_cuda(monkeypatch):
     )
     for name in ("synchronize", "empty_cache"):
         setattr(cuda, name, lambda: None)
-    for module in (timer, graphs, footprint, profiling, compiled_contender):
+    for module in (timer, graphs, footprint, profiling, compiled_contender, generator):
         monkeypatch.setattr(module, "cuda", cuda)
     monkeypatch.setattr(timer, "_WALL_TURN_US", 1)
     monkeypatch.setattr(timer, "_REPORTED_TURN_US", 1)

@@ -75,7 +75,7 @@ def small(monkeypatch):
         kernels: {"_resize": lambda *_: None},  # _pad has no CPU kernel
         models: {"PROMPTS": 5, "WARM_UP_PROMPTS": 2},
         packed: {"SHAPES": [Shape(16, 8, 10)]},  # TinyTimer would not keep one size twice another
-        serving: {"CHANGES": TINY["llama"][0], "CONTEXT": 4},
+        serving: {"CHANGES": TINY["llama"][0], "CONTEXT": 8, "NEW_TOKENS": 4},
         torch: {"compile": lambda function, **_: function},
         torch.nn.Module: {"compile": lambda module, **_: None},
         torchao_peer: {
