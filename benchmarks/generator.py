@@ -16,7 +16,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor, cuda, nn
+from torch import Tensor, cuda
 
 from .gpu_lock import GpuLock
 from .report import Cells
@@ -43,7 +43,7 @@ class Generator:
 
     def __init__(
         self,
-        build: Callable[[], nn.Module],
+        build: Callable[[], Any],
         prompt: tuple[int, int],
         new_tokens: int,
         device: torch.device,
@@ -54,7 +54,7 @@ class Generator:
         self._token_seconds: list[float] = []
         import_module("transformers.models.llama.modeling_llama")  # too slow for inside the lock
         with gpu.held(), device:
-            self.module: Any = build()
+            self.module = build()
             for parameter, first in _twins(self.module):
                 parameter.data = first.data
             self._prompt = torch.randint(self.module.config.vocab_size, prompt)
