@@ -89,7 +89,8 @@ TensorPair cuda_gemm(const Fp8Gemm& args) {
              .tokens = args.role == Role::kGradWeight ? Tokens::kInner : Tokens::kRows,
              .a_scale = {a.scale, grain_of(a)},
              .b_scale = {b.scale, grain_of(b)},
-             .fast_accum = args.fast_accum};
+             .fast_accum = args.fast_accum,
+             .dequantized_dtype = args.dequantized_dtype};
   return run_layer(
       context, layer,
       {at::DimVector(C10_AS_INTARRAYREF_SLOW(args.sizes)), args.dtype, args.bias, args.residual,
