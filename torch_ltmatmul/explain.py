@@ -16,7 +16,7 @@ class GemmRecord(NamedTuple):
     `op` is `forward`, `grad_input`, `grad_weight`, `grad_hidden`, `matmul_epilogue` or `plan`.
     `route` is a name that `force_route` takes, or `plain` where there is nothing to choose; it
     ends in `+padded` where operands were padded. `epilogue` is named as for `matmul_epilogue`;
-    that of `fused_gate` starts with `gate`, or is `dgate` in backward.
+    that of `fused_gate` starts with `gate` or `act`, and in backward with `dgate` or `dact`.
     `algorithm` describes cuBLASLt's choice, or is `ours` for a kernel of our own, or `PyTorch's`.
     A grouped product is one record with all its rows, except on the route `looped`.
     """

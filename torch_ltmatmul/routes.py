@@ -30,8 +30,9 @@ def force_route(*names: Route) -> Iterator[None]:
 
     | step | routes |
     |---|---|
-    | bias, activation, residual | `fused`, `unfused` |
+    | bias, activation, residual | `fused`, `unfused`; for an activation also `fused_gate` |
     | a hidden layer's gradient | `dgelu_bgrad`, `dgelu`, `drelu_bgrad`, `drelu`, `unfused` |
+    | the same, for any activation | `fused_gate` |
     | a gate, forward and backward | `fused_gate`, `unfused` |
     | experts, in the place of a gate's | `grouped`, `streamed`, `grouped_mm`, `looped`, `tiled` |
     | a bias gradient | `bgradb`, `column_sum` |

@@ -336,11 +336,11 @@ def test_our_hopper_gemms(seed, request):
             routes=(*case.routes, "fused_gate", "widened"),
         )
 
-    gated = layer_cases([GATED.name, PACKED.name], "cuda")
+    blocks = layer_cases(list(BLOCKS), "cuda")
     frozen = layer_cases(["linear"], "cuda", fp8=True).filter(
         lambda case: case.stored_scaling or case.scaling == "weight_only"
     )
-    cases = (gated | frozen).filter(lambda case: case.dtype.itemsize == 2).map(steered)
+    cases = (blocks | frozen).filter(lambda case: case.dtype.itemsize == 2).map(steered)
     check_drawn(cases, check_layer, "cuda", seed, request)
 
 

@@ -9,9 +9,11 @@ import torch
 import torch_ltmatmul as lt
 from tests.support.blocks import GATED, PACKED, assert_all_equal, positional, trainable
 from tests.support.hopper import (
+    EACH_TILE,
     assert_chain_is_ordered,
     carved_out,
     count_changed_repeats,
+    fused_in,
     on_hopper,
     routes_in,
 )
@@ -33,7 +35,6 @@ pytestmark = on_hopper
 BF16 = torch.bfloat16
 RAGGED = (333, 200, 520, 136)  # no size is a multiple of a tile's
 LARGE = (4096, 1024, 3072, 1024)
-EACH_TILE = 0, 1000  # carve-outs: small sizes get the narrow tile, but long sums on one SM the wide
 
 each_form = pytest.mark.parametrize("block", [GATED, PACKED], ids=lambda block: block.name)
 each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
@@ -43,11 +44,6 @@ each_half = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
 def forced():
     with lt.force_route("fused_gate"):
         yield
-
-
-def fused_in(fn, *args, **kwargs):
-    gemms = lt.explain(fn, *args, **kwargs)
-    return [gemm.op for gemm in gemms if gemm.route == "fused_gate"]
 
 
 def both_steps(input, gate_weight, up_weight, grad, down_weight, activation="silu", bias=None):

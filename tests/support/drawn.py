@@ -30,12 +30,12 @@ GUARD = 256  # bytes of NaN around each operand, and the alignment of its buffer
 EXPANSIONS = {"same_rows": lambda dim: dim - 1, "same_elements": lambda dim: dim}
 
 ROUTES_BY_STEP = (
+    ("fused_gate",),  # first, so that it leaves a plain layer's steps to the next three
     ("fused", "unfused"),
     ("dgelu", "dgelu_bgrad"),
     ("drelu", "drelu_bgrad"),
     ("bgradb", "column_sum"),
     ("padded", "unpadded", "narrow"),
-    ("fused_gate",),
 )
 
 

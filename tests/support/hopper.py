@@ -15,9 +15,16 @@ on_hopper = [
     pytest.mark.skipif(torch.cuda.is_available() and not ON_HOPPER, reason="needs sm_90a"),
 ]
 
+EACH_TILE = 0, 1000  # carve-outs: small sizes get the narrow tile, but long sums on one SM the wide
+
 
 def routes_in(fn, *args, **kwargs):
     return [gemm.route for gemm in lt.explain(fn, *args, **kwargs)]
+
+
+def fused_in(fn, *args, **kwargs):
+    gemms = lt.explain(fn, *args, **kwargs)
+    return [gemm.op for gemm in gemms if gemm.route == "fused_gate"]
 
 
 @contextlib.contextmanager

@@ -133,6 +133,8 @@ def gates(device):
         with lt.force_route("fused_gate"):
             yield from ops._gated_forward(input, weight, bias, weight, bias, "silu", True, True)
             yield from ops._gated_backward(input, down, kept, kept, "silu", 0, True)
+            yield from ops._linear_forward(input, weight, bias, "gelu", None, False)
+            yield ops._linear_backward(input, None, None, kept, "gelu", True, dtype, down)[2]
 
 
 def norms(device):

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/gemm/hopper/gated.h"
+#include "kernels/pointwise/pointwise.h"
 #include "lt/error.h"
 #include "ops/gemm/records.h"
 
@@ -41,6 +42,12 @@ bool can_read(const Context& context, const Tensor& first,
   };
   return hopper::is_available(context.queue()) && is_16_bit(first.scalar_type()) &&
          readable(&first) && std::ranges::all_of(others, readable);
+}
+
+bool is_in_place(const Matrix& matrix) {
+  return !matrix.column_major && matrix.rows > 0 && matrix.columns > 0 &&
+         (matrix.columns | matrix.ld) % kAlignedElements == 0 && matrix.address() % 16 == 0 &&
+         std::max(matrix.rows, matrix.ld) <= hopper::kLargestSize;
 }
 
 struct Halves {
@@ -158,6 +165,69 @@ std::optional<Results> run_fused_gate(const Context& context, const GatedGradien
   if (is_recording()) {
     record({"grad_hidden", extent.rows, args.k, width, grad.scalar_type(), Route::kFusedGate, false,
             "dgate"});
+  }
+  return results;
+}
+
+bool can_fuse_activation(const Context& context, const Gemm& gemm, const Tail& tail) {
+  const ScalarType dtype = gemm.a.dtype();
+  const auto readable = [&](const Matrix& matrix) {
+    return !matrix || (matrix.dtype() == dtype && is_in_place(matrix));
+  };
+  return is_16_bit(dtype) && !tail.residual && hopper::is_available(context.queue()) &&
+         readable(gemm.a) && readable(tail.derivative ? gemm.b : gemm.b.t()) &&
+         readable(gemm.out) && readable(gemm.vector) && readable(gemm.aux);
+}
+
+std::optional<Results> run_fused_activation(const Context& context, const Gemm& gemm,
+                                            Activation activation) {
+  const hopper::GatedForward args{.extent = gemm.out.extent(),
+                                  .k = gemm.k(),
+                                  .activation = activation,
+                                  .input = gemm.a.as_rows(),
+                                  .gate_weight = gemm.b.t().as_rows(),
+                                  .gate_bias = gemm.vector.data(),
+                                  .hidden = gemm.out.as_rows(),
+                                  .gate = gemm.aux.as_rows()};
+  if (!was_launched(hopper::gated_forward(args, carved_queue(context)), "the activating GEMM"))
+    return std::nullopt;
+  if (is_recording()) {
+    constexpr std::array kEpilogues{"act", "act_bias", "act_aux", "act_aux_bias"};
+    record({"forward", gemm.m(), gemm.k(), gemm.n(), gemm.a.dtype(), Route::kFusedGate, false,
+            kEpilogues.at((gemm.aux ? 2 : 0) + (gemm.vector ? 1 : 0))});
+  }
+  return Results{gemm.out.owner, gemm.aux.owner};
+}
+
+std::optional<Results> run_fused_derivative(const Context& context, const Gemm& gemm,
+                                            Activation activation, std::optional<ScalarType> sums) {
+  const kernels::Extent extent = gemm.out.extent();
+  const int64_t slabs = hopper::slabs_of(extent.rows);
+  const c10::DataPtr partials =
+      sums ? context.scratch(slabs * extent.columns * sizeof(float)) : c10::DataPtr();
+  const hopper::GatedBackward args{.extent = extent,
+                                   .k = gemm.k(),
+                                   .activation = activation,
+                                   .grad = gemm.a.as_rows(),
+                                   .down_weight = gemm.b.as_rows(),
+                                   .gate = gemm.aux.as_rows(),
+                                   .grad_gate = gemm.out.as_rows(),
+                                   .partial_sums = static_cast<float*>(partials.get())};
+  if (!was_launched(hopper::gated_backward(args, carved_queue(context)), "the activating GEMM"))
+    return std::nullopt;
+  Results results{gemm.out.owner};
+  if (sums) {
+    results[1] = context.empty({extent.columns}, *sums);
+    lt::require(kernels::sum_slabs({.extent = {slabs, extent.columns, extent.dtype},
+                                    .partials = partials.get(),
+                                    .sums = results[1].mutable_data_ptr(),
+                                    .wide_sums = *sums != gemm.a.dtype()},
+                                   context.queue()),
+                "the column-sum kernel");
+  }
+  if (is_recording()) {
+    record({"grad_hidden", gemm.m(), gemm.k(), gemm.n(), gemm.a.dtype(), Route::kFusedGate, false,
+            sums ? "dact_bgrad" : "dact"});
   }
   return results;
 }

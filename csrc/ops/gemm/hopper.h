@@ -1,5 +1,5 @@
-// The back end for GEMMs with a gate in the epilogue, on Hopper. It copies no operand: it serves
-// 16-bit tensors whose rows start and end on 16 bytes.
+// The back end for GEMMs with a gate or an activation in the epilogue, on Hopper. It copies no
+// operand: it serves 16-bit tensors whose rows start and end on 16 bytes.
 #pragma once
 
 #include "ops/gemm/contest.h"
@@ -30,6 +30,18 @@ std::optional<Results> run_fused_gate(const Context& context, const GatedLayers&
 
 // The gradients of gate and up, or one that is packed.
 std::optional<Results> run_fused_gate(const Context& context, const GatedGradient& gradient);
+
+// A plain layer's activation, or its derivative. The GEMM has the bias for its vector, and for aux
+// what is kept.
+bool can_fuse_activation(const Context& context, const Gemm& gemm, const Tail& tail);
+
+// The output and what is kept.
+std::optional<Results> run_fused_activation(const Context& context, const Gemm& gemm,
+                                            Activation activation);
+
+// The output, and its column sums if they have a dtype.
+std::optional<Results> run_fused_derivative(const Context& context, const Gemm& gemm,
+                                            Activation activation, std::optional<ScalarType> sums);
 
 // Persistent blocks stay until the end, so they must leave the multiprocessors that PyTorch is told
 // to leave for other kernels, such as NCCL's.

@@ -5,6 +5,7 @@
 #include "lt/error.h"
 #include "ops/core/activations.h"
 #include "ops/core/checks.h"
+#include "ops/gemm/hopper.h"
 #include "ops/linear/cuda.h"
 #include "ops/routes/choice.h"
 #include "ops/routes/multiply.h"
@@ -73,6 +74,12 @@ struct HiddenGradientStep {
             .derivative = true,
             .sums = summing ? Sums::kOfOutputColumns : Sums::kNone};
   }
+
+  [[nodiscard]] Gemm gemm_with_aux() const {
+    Gemm result = gemm;
+    result.aux = derivative.saved;
+    return result;
+  }
 };
 
 std::optional<Results> derive_in_kernel(const HiddenGradientStep& step, Route route,
@@ -98,14 +105,31 @@ std::optional<Results> derive_in_epilogue(const HiddenGradientStep& step, Route 
   const Tail tail = step.tail(route);
   const std::optional<lt::Epilogue> epilogue = epilogue_for(tail);
   if (!epilogue) return std::nullopt;
-  Gemm gemm = step.gemm;
+  Gemm gemm = step.gemm_with_aux();
   gemm.epilogue = *epilogue;
-  gemm.aux = step.derivative.saved;
   if (tail.sums != Sums::kNone) gemm.vector = matrix_of(context.empty({gemm.n()}, gemm.a.dtype()));
   if (!try_multiply(context, gemm, {"grad_hidden", route})) return std::nullopt;
   if (gemm.vector && step.sums) return Results{gemm.out.owner, gemm.vector.owner.to(*step.sums)};
   return Results{gemm.out.owner,
                  timed ? column_sums(context, gemm.out, step.kernel_sums) : Tensor()};
+}
+
+bool supports_own_gemm(const HiddenGradientStep& step, Route route) {
+  return !step.context.policy().batch_invariant &&
+         can_fuse_activation(step.context, step.gemm_with_aux(), step.tail(route));
+}
+
+std::optional<Results> derive_in_own_gemm(const HiddenGradientStep& step, Route /*route*/,
+                                          bool /*timed*/) {
+  return run_fused_derivative(step.context, step.gemm_with_aux(), step.derivative.activation,
+                              step.kernel_sums);
+}
+
+Route preferred_route(const HiddenGradientStep& step) {
+  constexpr Route kOwn = Route::kFusedGate;
+  if (own_epilogue_pays(step.context, step.gemm, step.tail(kOwn)) && supports_own_gemm(step, kOwn))
+    return kOwn;
+  return hidden_gradient_route(step.context, step.gemm, runs_aligned(step.context, step.gemm));
 }
 
 constexpr auto kHiddenGradientRoutes = std::to_array<RouteRow<HiddenGradientStep>>({
@@ -114,6 +138,7 @@ constexpr auto kHiddenGradientRoutes = std::to_array<RouteRow<HiddenGradientStep
     {Route::kDgeluBgrad, has_epilogue<Activation::kGeluTanh>, derive_in_epilogue},
     {Route::kDrelu, has_epilogue<Activation::kRelu>, derive_in_epilogue},
     {Route::kDreluBgrad, has_epilogue<Activation::kRelu>, derive_in_epilogue},
+    {Route::kFusedGate, supports_own_gemm, derive_in_own_gemm},
 });
 
 Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix& next_weight,
@@ -121,9 +146,10 @@ Results hidden_gradient(const Context& context, const Matrix& grad, const Matrix
   const Gemm gemm{grad, next_weight,
                   empty_matrix(context, grad.rows, next_weight.columns, grad.dtype())};
   const Policy& policy = context.policy();
+  const HiddenGradientStep step{context, gemm, derivative, sums, kernel_sums};
   return run_step(
-      kHiddenGradientRoutes, {context, gemm, derivative, sums, kernel_sums},
-      {hidden_gradient_route(context, gemm, runs_aligned(context, gemm)),
+      kHiddenGradientRoutes, step,
+      {preferred_route(step),
        derivative.activation == Activation::kRelu ? policy.relu_gradient : policy.gelu_gradient,
        key_of(context, StepKind::kHiddenGradient, {gemm.m(), gemm.k(), gemm.n()}, grad.dtype(),
               derivative.activation, {kernel_sums.has_value()})});

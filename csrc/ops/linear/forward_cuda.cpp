@@ -4,6 +4,7 @@
 #include "lt/error.h"
 #include "ops/core/activations.h"
 #include "ops/core/checks.h"
+#include "ops/gemm/hopper.h"
 #include "ops/linear/cuda.h"
 #include "ops/linear/linear.h"
 #include "ops/routes/choice.h"
@@ -83,9 +84,27 @@ std::optional<Results> run_unfused(const ForwardStep& step, Route route, bool /*
   return Results{layer.out.owner, layer.aux.owner};
 }
 
+// The kernel's bits do not depend on the batch, but whether it can read the input does.
+bool supports_own_gemm(const ForwardStep& step, Route /*route*/) {
+  return !step.context.policy().batch_invariant &&
+         can_fuse_activation(step.context, step.gemm, step.tail);
+}
+
+std::optional<Results> run_own_gemm(const ForwardStep& step, Route /*route*/, bool /*timed*/) {
+  return run_fused_activation(step.context, step.gemm, step.tail.activation);
+}
+
+Route preferred_route(const ForwardStep& step) {
+  const auto& [context, gemm, tail, op] = step;
+  if (own_epilogue_pays(context, gemm, tail) && supports_own_gemm(step, Route::kFusedGate))
+    return Route::kFusedGate;
+  return forward_route(context, gemm, runs_aligned(context, gemm));
+}
+
 constexpr auto kForwardRoutes = std::to_array<RouteRow<ForwardStep>>({
     {Route::kUnfused, always, run_unfused},
     {Route::kFused, supports_fused, run_fused},
+    {Route::kFusedGate, supports_own_gemm, run_own_gemm},
 });
 
 TensorPair checked_forward(const Tensor& input, const Tensor& weight, const Tensor& bias,
@@ -140,7 +159,7 @@ TensorPair run_layer(const Context& context, Gemm& gemm, LayerOutput output) {
   const Route forced = context.policy().forward;
   if (activation != Activation::kNone) {
     run_step(kForwardRoutes, step,
-             {forward_route(context, gemm, runs_aligned(context, gemm)), forced,
+             {preferred_route(step), forced,
               key_of(context, StepKind::kForward, {gemm.m(), gemm.k(), gemm.n()}, gemm.a.dtype(),
                      activation, {tail.bias, tail.residual, keep != Keep::kNothing})});
   } else if (!tail.bias && !tail.residual && keep == Keep::kNothing) {

@@ -49,17 +49,21 @@ using kernels::hopper::Pass;
 // Our GEMM's tiles are coarser than cuBLASLt's. It runs where the pass that it spares is worth more
 // than what its last wave leaves idle. It loads slowly with fewer tokens than a tile
 // has, and narrower blocks are not measured.
-Route gated_route(const Context& context, Pass pass, const Sizes& mkn) {
+bool own_gemm_pays(const Context& context, Pass pass, bool has_up, const Sizes& mkn) {
   const auto [tokens, k, width] = mkn;
-  if (!context.is_measured() || tokens < 128 || k < 512 || width < 512) return Route::kUnfused;
+  if (!context.is_measured() || tokens < 128 || k < 512 || width < 512) return false;
   const bool forward = pass == Pass::kForward;
   const double elements = static_cast<double>(tokens) * static_cast<double>(width);
-  const double flops = (forward ? 4 : 2) * elements * static_cast<double>(k);
-  const double unfused = flops / speed_of(at::kBFloat16, 16).flops +
-                         (forward ? 7 + elements / 3e5 : 5 + elements / 4e5);
-  const double fused =
-      kernels::hopper::tiling_for(pass, {tokens, width}, k, context.queue()).microseconds;
-  return fused < unfused ? Route::kFusedGate : Route::kUnfused;
+  const double flops = (forward && has_up ? 4 : 2) * elements * static_cast<double>(k);
+  const double gate = forward ? 7 + elements / 3e5 : 5 + elements / 4e5;
+  const double activation = forward ? 3 + elements / 7e5 : 4 + elements / 5e5;
+  const double unfused = flops / speed_of(at::kBFloat16, 16).flops + (has_up ? gate : activation);
+  return kernels::hopper::tiling_for(pass, has_up, {tokens, width}, k, context.queue())
+             .microseconds < unfused;
+}
+
+Route gated_route(const Context& context, Pass pass, const Sizes& mkn) {
+  return own_gemm_pays(context, pass, /*has_up=*/true, mkn) ? Route::kFusedGate : Route::kUnfused;
 }
 
 bool widening_pays(const Sizes& mkn) {
@@ -125,6 +129,13 @@ Route forward_route(const Context& context, const Gemm& gemm, bool aligned) {
 Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool aligned) {
   const bool large = gemm.m() * gemm.n() >= kFewestElementsForDgelu;
   return large && fuses_fast(context, gemm, aligned) ? Route::kDgelu : Route::kUnfused;
+}
+
+// In forward, cuBLASLt's epilogues leave no pass to spare.
+bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tail) {
+  if (!tail.derivative && epilogue_for(tail)) return false;
+  return own_gemm_pays(context, tail.derivative ? Pass::kBackward : Pass::kForward,
+                       /*has_up=*/false, {gemm.m(), gemm.k(), gemm.n()});
 }
 
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned) {

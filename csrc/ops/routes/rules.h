@@ -28,6 +28,9 @@ Route forward_route(const Context& context, const Gemm& gemm, bool aligned);
 // For the GEMM that gives the gradient of an activation's output.
 Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 
+// Whether our own GEMM beats those two steps' routes, where it can read the operands.
+bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tail);
+
 // For the weight gradient's GEMM.
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 

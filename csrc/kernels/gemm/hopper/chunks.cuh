@@ -55,6 +55,40 @@ struct Chunking {
     }
   }
 
+  struct ColumnSums {
+    int column;  // of the first, in the box
+    float2 sums;
+  };
+
+  // Two columns' sums over the warp's 16 rows. The flags say which of the lane's two rows count.
+  // Eight lanes have the same columns. At each of three exchanges a lane keeps half of its own, so
+  // a sum has the same order wherever its column lies.
+  __device__ static ColumnSums sum_rows(const float2 (&values)[kPairs], bool upper, bool lower) {
+    float2 sums[kPairs / 2];
+#pragma unroll
+    for (int i = 0; i < kPairs / 2; ++i) {
+      sums[i] = upper ? values[2 * i] : float2{};
+      if (lower) sums[i] = {sums[i].x + values[2 * i + 1].x, sums[i].y + values[2 * i + 1].y};
+    }
+    int column = lane_index() % 4 * 2;
+#pragma unroll
+    for (int exchange = 0; exchange < 3; ++exchange) {
+      const int distance = 16 >> exchange;
+      const int half = kPairs / 4 >> exchange;  // 0 once a lane has only two columns left
+      const bool second = (lane_index() & distance) != 0;
+      if (second) column += 8 * half;
+#pragma unroll
+      for (int i = 0; i < kPairs / 4; ++i) {
+        if (i > 0 && i >= half) continue;
+        const float2 kept = second ? sums[half + i] : sums[i];
+        const float2 given = second ? sums[i] : sums[half + i];
+        sums[i] = {kept.x + __shfl_xor_sync(~0U, given.x, distance),
+                   kept.y + __shfl_xor_sync(~0U, given.y, distance)};
+      }
+    }
+    return {column, sums[0]};
+  }
+
  private:
   // Four pairs of each lane make 16 rows of 16 elements, and a lane names half of one row.
   __device__ static uint32_t offset_of(int pair) {

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kWideTile = 192;
 constexpr int kNarrowTile = 128;
+constexpr int kWarpRows = kProductRows / kGroupWarps;  // in a chunk
 
 template <int kCount>
 __device__ void clear(float (&sums)[kHalves][kCount]) {
@@ -14,17 +15,19 @@ __device__ void clear(float (&sums)[kHalves][kCount]) {
   for (int i = 0; i < kHalves * kCount; ++i) sums[i % kHalves][i / kHalves] = 0;
 }
 
-// The left half of a tile is the gate's, and the right half the same columns of up. A thread
-// therefore holds both factors of its outputs.
-template <typename T, int kTileColumns, int kWidth>
+// With up, the left half of a tile is the gate's, and the right half the same columns of up. A
+// thread therefore holds both factors of its outputs.
+template <typename T, int kFactors, int kTileColumns, int kWidth>
 struct Forward {
   using Element = T;
+  static constexpr bool kHasUp = kFactors == 2;
   static constexpr int kColumns = kTileColumns;
-  static constexpr int kOutputs = kColumns / 2;
+  static constexpr int kOutputs = kColumns / kFactors;
   using Chunk = Chunking<kOutputs, kWidth>;
   static constexpr bool kRowsAlongN = false;
   static constexpr int kChunks = Chunk::kChunks;
-  static constexpr int kSlotBytes = 3 * Chunk::kBoxBytes;
+  static constexpr int kSlotBytes = (1 + kFactors) * Chunk::kBoxBytes;
+  static constexpr int kPartColumns = kColumns / kParts;
 
   CUtensorMap a, weights[kParts], hidden, kept[kParts];
   const T* biases[kParts];
@@ -38,8 +41,8 @@ struct Forward {
     Mapper mapper;
     const Forward work{
         mapper.map(args.input, {out.rows, args.k}, {kTileRows, kStageDepth}),
-        {mapper.map(args.gate_weight, weight, {kOutputs, kStageDepth}),
-         mapper.map(args.up_weight, weight, {kOutputs, kStageDepth})},
+        {mapper.map(args.gate_weight, weight, {kPartColumns, kStageDepth}),
+         mapper.map(args.up_weight, weight, {kPartColumns, kStageDepth})},
         mapper.map(args.hidden, out, Chunk::kBox),
         {mapper.map(args.gate, out, Chunk::kBox), mapper.map(args.up, out, Chunk::kBox)},
         {static_cast<const T*>(args.gate_bias), static_cast<const T*>(args.up_bias)},
@@ -52,8 +55,8 @@ struct Forward {
 
   __device__ void load_b(uint32_t target, const Barrier& filled, Corner tile, int k, int part,
                          uint16_t blocks) const {
-    load_box_for(blocks, target + part * kOutputs * kPanelRowBytes, weights[part], {tile.column, k},
-                 filled);
+    load_box_for(blocks, target + part * kPartColumns * kPanelRowBytes, weights[kHasUp ? part : 0],
+                 {tile.column + (kHasUp ? 0 : part * kPartColumns), k}, filled);
   }
 
   // Starting from the bias hides its loads in the wait for the turn.
@@ -81,23 +84,24 @@ struct Forward {
   }
 
   __device__ void finish(uint32_t slot, const uint32_t (&rounded)[kHalves][kColumns / 4],
-                         int chunk) const {
+                         Corner /*tile*/, int chunk, auto hand_over) const {
     typename Chunk::Pairs gate, up, product;
     Chunk::template select<0>(gate, rounded, chunk);
-    Chunk::template select<kOutputs>(up, rounded, chunk);
+    if constexpr (kHasUp) Chunk::template select<kOutputs>(up, rounded, chunk);
     if (keeps) {
       Chunk::write(slot + Chunk::kBoxBytes, gate);
-      Chunk::write(slot + 2 * Chunk::kBoxBytes, up);
+      if constexpr (kHasUp) Chunk::write(slot + 2 * Chunk::kBoxBytes, up);
     }
     with_activation<T>(activation, [&]<typename F>() {
 #pragma unroll
       for (int i = 0; i < Chunk::kPairs; ++i) {
         const float2 x = unpack<T>(gate[i]);
-        const float2 factor = unpack<T>(up[i]);
+        const float2 factor = kHasUp ? unpack<T>(up[i]) : float2{1, 1};
         product[i] = pack<T>(F::value(x.x) * factor.x, F::value(x.y) * factor.y);
       }
     });
     Chunk::write(slot, product);
+    hand_over();
   }
 
   __device__ void store(uint32_t slot, Corner tile, int chunk) const {
@@ -105,24 +109,27 @@ struct Forward {
     store_box(hidden, at, slot);
     if (!keeps) return;
     store_box(kept[0], at, slot + Chunk::kBoxBytes);
-    store_box(kept[1], at, slot + 2 * Chunk::kBoxBytes);
+    if constexpr (kHasUp) store_box(kept[1], at, slot + 2 * Chunk::kBoxBytes);
   }
 };
 
 // A slot receives gate and up, and their gradients take their places.
-template <typename T, int kTileColumns, int kWidth>
+template <typename T, int kFactors, int kTileColumns, int kWidth>
 struct Backward {
   using Element = T;
+  static constexpr bool kHasUp = kFactors == 2;
   static constexpr int kColumns = kTileColumns;
   static constexpr int kOutputs = kColumns;
   using Chunk = Chunking<kOutputs, kWidth>;
   static constexpr bool kRowsAlongN = true;
   static constexpr int kChunks = Chunk::kChunks;
-  static constexpr int kSlotBytes = 2 * Chunk::kBoxBytes;
+  static constexpr int kSlotBytes = kFactors * Chunk::kBoxBytes;
   static constexpr int kPartDepth = kStageDepth / kParts;
 
   CUtensorMap a, weight, kept[2], grads[2];
   Activation activation;
+  float* partial_sums;
+  int rows, columns;
 
   static cudaError_t run(const GatedBackward& args, int cluster, const Queue& queue) {
     const Shape out{args.extent.rows, args.extent.columns};
@@ -133,7 +140,10 @@ struct Backward {
         mapper.map(args.down_weight, {args.k, out.columns}, {kPartDepth, kPanelWidth}),
         {boxed(args.gate), boxed(args.up)},
         {boxed(args.grad_gate), boxed(args.grad_up)},
-        args.activation};
+        args.activation,
+        args.partial_sums,
+        static_cast<int>(out.rows),
+        static_cast<int>(out.columns)};
     if (mapper.status() != cudaSuccess) return mapper.status();
     return launch_ping_pong(work, out, args.k, cluster, queue);
   }
@@ -155,67 +165,91 @@ struct Backward {
     const Corner at = Chunk::corner(tile, chunk);
     filled.arrive_expecting(kSlotBytes);
     load_box(slot, kept[0], at, filled);
-    load_box(slot + Chunk::kBoxBytes, kept[1], at, filled);
+    if constexpr (kHasUp) load_box(slot + Chunk::kBoxBytes, kept[1], at, filled);
   }
 
   __device__ void finish(uint32_t slot, const uint32_t (&rounded)[kHalves][kColumns / 4],
-                         int chunk) const {
+                         Corner tile, int chunk, auto hand_over) const {
     typename Chunk::Pairs grad, gate, up;
+    float2 unrounded[Chunk::kPairs];
     Chunk::read(gate, slot);
-    Chunk::read(up, slot + Chunk::kBoxBytes);
+    if constexpr (kHasUp) Chunk::read(up, slot + Chunk::kBoxBytes);
     Chunk::template select<0>(grad, rounded, chunk);
     with_activation<T>(activation, [&]<typename F>() {
 #pragma unroll
       for (int i = 0; i < Chunk::kPairs; ++i) {
         const float2 g = unpack<T>(grad[i]);
         const float2 x = unpack<T>(gate[i]);
-        const float2 factor = unpack<T>(up[i]);
-        gate[i] = pack<T>(F::backward(g.x * factor.x, x.x), F::backward(g.y * factor.y, x.y));
-        up[i] = pack<T>(g.x * F::value(x.x), g.y * F::value(x.y));
+        const float2 factor = kHasUp ? unpack<T>(up[i]) : float2{1, 1};
+        unrounded[i] = {F::backward(g.x * factor.x, x.x), F::backward(g.y * factor.y, x.y)};
+        gate[i] = pack<T>(unrounded[i].x, unrounded[i].y);
+        if constexpr (kHasUp) up[i] = pack<T>(g.x * F::value(x.x), g.y * F::value(x.y));
       }
     });
     Chunk::write(slot, gate);
-    Chunk::write(slot + Chunk::kBoxBytes, up);
+    if constexpr (kHasUp) Chunk::write(slot + Chunk::kBoxBytes, up);
+    hand_over();
+    if (!kHasUp && partial_sums != nullptr) sum_columns(unrounded, tile, chunk);
+  }
+
+  // A warp's rows of the chunk are one slab. A tile that has moved back leaves out the rows of the
+  // tile above. Tiles that overlap in other ways write the same bits to the same places.
+  __device__ void sum_columns(const float2 (&values)[Chunk::kPairs], Corner tile, int chunk) const {
+    const Corner at = Chunk::corner(tile, chunk);
+    const int own_start = (tile.row + kTileRows - 1) & -kTileRows;
+    const int first = at.row + static_cast<int>(threadIdx.x % kGroupThreads / 32) * kWarpRows;
+    const auto counts = [&](int row) { return row >= own_start && row < rows; };
+    const int row = first + lane_index() / 4;
+    const auto [column, sums] = Chunk::sum_rows(values, counts(row), counts(row + 8));
+    const int64_t slab = (own_start + first - tile.row) / kWarpRows;
+    if (at.column + column < columns)
+      *reinterpret_cast<float2*>(partial_sums + slab * columns + at.column + column) = sums;
   }
 
   __device__ void store(uint32_t slot, Corner tile, int chunk) const {
     const Corner at = Chunk::corner(tile, chunk);
     store_box(grads[0], at, slot);
-    store_box(grads[1], at, slot + Chunk::kBoxBytes);
+    if constexpr (kHasUp) store_box(grads[1], at, slot + Chunk::kBoxBytes);
   }
 };
 
-template <template <typename, int, int> typename Work, typename T, typename Args>
+// The wide tile leaves little room for slots, so its boxes are narrow where a slot has several.
+template <template <typename, int, int, int> typename Work, typename T, int kFactors, typename Args>
 cudaError_t run(const Args& args, const Tiling& tiling, const Queue& queue) {
-  return tiling.columns == kWideTile ? Work<T, kWideTile, 32>::run(args, tiling.cluster, queue)
-                                     : Work<T, kNarrowTile, 64>::run(args, tiling.cluster, queue);
+  constexpr int kWidth = kFactors == 1 && std::is_same_v<Args, GatedBackward> ? 64 : 32;
+  return tiling.columns == kWideTile
+             ? Work<T, kFactors, kWideTile, kWidth>::run(args, tiling.cluster, queue)
+             : Work<T, kFactors, kNarrowTile, 64>::run(args, tiling.cluster, queue);
 }
 
-template <template <typename, int, int> typename Work, typename Args>
-cudaError_t run(Pass pass, const Args& args, const Queue& queue) {
-  const Tiling tiling = tiling_for(pass, {args.extent.rows, args.extent.columns}, args.k, queue);
-  return args.extent.dtype == Dtype::kHalf ? run<Work, __half>(args, tiling, queue)
-                                           : run<Work, __nv_bfloat16>(args, tiling, queue);
+template <template <typename, int, int, int> typename Work, typename Args>
+cudaError_t run(Pass pass, bool has_up, const Args& args, const Queue& queue) {
+  const Tiling tiling =
+      tiling_for(pass, has_up, {args.extent.rows, args.extent.columns}, args.k, queue);
+  const auto run_as = [&]<typename T>(T /*type*/) {
+    return has_up ? run<Work, T, 2>(args, tiling, queue) : run<Work, T, 1>(args, tiling, queue);
+  };
+  return args.extent.dtype == Dtype::kHalf ? run_as(__half()) : run_as(__nv_bfloat16());
 }
 
 }  // namespace
 
 // Fitted to an H100. The narrow tile and single blocks load more for each product. Backward's
 // epilogue is the longer one, and a wide tile's is not all hidden under short sums.
-Tiling tiling_for(Pass pass, Shape hidden, int64_t k, const Queue& queue) {
+Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& queue) {
   constexpr double kMicrosecondsPerColumnAndTerm = 4.5e-5;
   const bool forward = pass == Pass::kForward;
   Tiling best{0, 0, std::numeric_limits<double>::infinity()};
   for (const int columns : {kWideTile, kNarrowTile}) {
     for (int cluster = hidden.rows > kTileRows ? 2 : 1; cluster > 0; --cluster) {
       const int64_t tiles = ceil_div(ceil_div(hidden.rows, kTileRows), cluster) *
-                            ceil_div(hidden.columns, forward ? columns / 2 : columns);
+                            ceil_div(hidden.columns, forward && has_up ? columns / 2 : columns);
       const int64_t waves = ceil_div(tiles, std::max(1, queue.multiprocessors / cluster));
       const int64_t terms = k + (!forward && columns == kWideTile ? 128 : 0);
       const double slowdown = (columns == kWideTile ? 1 : 1.1) * (cluster == 2 ? 1 : 1.12);
       const double products =
           static_cast<double>(waves * terms) * slowdown * kMicrosecondsPerColumnAndTerm;
-      const double microseconds = columns * (products + (forward ? 0.02 : 0.04));
+      const double microseconds = columns * (products + (forward || !has_up ? 0.02 : 0.04));
       if (microseconds < best.microseconds) best = {columns, cluster, microseconds};
     }
   }
@@ -223,11 +257,13 @@ Tiling tiling_for(Pass pass, Shape hidden, int64_t k, const Queue& queue) {
 }
 
 cudaError_t gated_forward(const GatedForward& args, const Queue& queue) {
-  return run<Forward>(Pass::kForward, args, queue);
+  return run<Forward>(Pass::kForward, args.up_weight.data != nullptr, args, queue);
 }
 
+int64_t slabs_of(int64_t rows) { return round_up(rows, kTileRows) / kWarpRows; }
+
 cudaError_t gated_backward(const GatedBackward& args, const Queue& queue) {
-  return run<Backward>(Pass::kBackward, args, queue);
+  return run<Backward>(Pass::kBackward, args.up.data != nullptr, args, queue);
 }
 
 }  // namespace ltmatmul::kernels::hopper

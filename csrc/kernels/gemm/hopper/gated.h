@@ -1,5 +1,7 @@
 // GEMMs with a gate in the epilogue, for 16-bit matrices whose rows start on 16 bytes. No size may
 // be 0. They round the products to 16 bits before the gate, as a GEMM and then a kernel do.
+//
+// A plain layer is a gate with no up: all that belongs to up is absent, and its factor is 1.
 #pragma once
 
 #include "common/activation.h"
@@ -14,7 +16,7 @@ struct Tiling {
   int columns = 0, cluster = 0;
   double microseconds = 0;
 };
-Tiling tiling_for(Pass pass, Shape hidden, int64_t k, const Queue& queue);
+Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& queue);
 
 // gate = input @ gate_weight.T + gate_bias, up likewise, and hidden = activation(gate) * up.
 struct GatedForward {
@@ -36,7 +38,12 @@ struct GatedBackward {
   Activation activation = Activation::kNone;
   Rows grad, down_weight, gate, up;
   Rows grad_gate, grad_up;
+  float* partial_sums = nullptr;  // only without up: [slabs_of(rows), columns], to be added up
 };
+
+// How many partial sums each column of grad_gate has.
+int64_t slabs_of(int64_t rows);
+
 cudaError_t gated_backward(const GatedBackward& args, const Queue& queue);
 
 }  // namespace ltmatmul::kernels::hopper

@@ -15,7 +15,8 @@
 //   load_b(target, filled, tile, k, part, blocks)   one of kParts of a stage's b
 //   start(sums, tile)                the sums' first values
 //   fetch(slot, filled, tile, chunk) readies a slot, and arrives at `filled`
-//   finish(slot, rounded, chunk)     turns the rounded sums into a slot's boxes
+//   finish(slot, rounded, tile, chunk, hand_over)   turns the rounded sums into a slot's boxes,
+//                                    and then calls hand_over()
 //   store(slot, tile, chunk)
 // Only `Tiles` knows where tiles lie, and only the work how they map to memory.
 #pragma once
@@ -230,14 +231,15 @@ class PingPongBlock {
     release(previous);
   }
 
-  __device__ void finish(const Rounded& rounded, Cursor& slot) {
+  __device__ void finish(const Rounded& rounded, Corner tile, Cursor& slot) {
     // Unrolled, this would hold a copy of each activation for each chunk.
 #pragma unroll 1
     for (int chunk = 0; chunk < Work::kChunks; ++chunk, slot.advance()) {
       barriers_.slots.await_filled(slot);
-      gemm_.work.finish(slot_at(slot.index), rounded, chunk);
-      publish_box();
-      barriers_.slots.used[slot.index].arrive_as_warp();
+      gemm_.work.finish(slot_at(slot.index), rounded, tile, chunk, [&] {
+        publish_box();
+        barriers_.slots.used[slot.index].arrive_as_warp();
+      });
     }
   }
 
@@ -255,7 +257,8 @@ class PingPongBlock {
     for (int index = tiles.first() + group * tiles.stride(); index < tiles.count();
          index += 2 * tiles.stride(), turn ^= 1U) {
       Sums sums;
-      gemm_.work.start(sums, tiles.at(index));
+      const Corner tile = tiles.at(index);
+      gemm_.work.start(sums, tile);
       barriers_.may_multiply[group].wait(turn);
       multiply(sums, stage, barriers_.may_multiply[1 - group]);
 
@@ -269,7 +272,7 @@ class PingPongBlock {
       }
       for (auto& half : rounded) pin(half);
       barriers_.may_finish[group].wait(turn);
-      finish(rounded, slot);
+      finish(rounded, tile, slot);
       barriers_.may_finish[1 - group].arrive_as_warp();
       skip_tile();
     }
