@@ -75,6 +75,17 @@ def test_whole_numbers_are_exact_at_every_edge(route, stored, dtype, m):
 
 
 @each_stored
+def test_a_last_wave_with_a_launch_of_its_own(forced, stored):
+    """On 132 multiprocessors, 33 of the weight's 49 tiles fill one wave."""
+    operands = frozen(1000, 4096, 6150, stored)
+    input, bias = operands["input"], operands["bias"]
+    weight = real(operands["weight"], operands["weight_scale"]).cuda()
+    stock = stock_linear(input, weight.to(BF16), bias)
+    exact = stock_linear(input.double(), weight, bias.double())
+    assert_accurate(weight_only(operands), stock, exact, terms=4096)
+
+
+@each_stored
 @each_half
 @pytest.mark.parametrize("m", [5, 100, 300])
 def test_it_is_as_accurate_as_a_dequantised_copy(forced, stored, dtype, m):

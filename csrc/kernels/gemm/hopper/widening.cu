@@ -15,6 +15,7 @@ namespace {
 constexpr int kWeightRows = 2 * kProductRows;
 static_assert(kWeightRows == kScaleBlock, "a block meets one scale at a time");
 constexpr int kMostSplits = 8;
+constexpr int kMostTokens = 256;  // in a tile
 
 // A stage has two boxes of the input: two panels of the same tokens, or one of each of two parts.
 struct TileForm {
@@ -40,6 +41,7 @@ struct Widening {
   int token_tiles;
   int part_tokens;  // the tokens are shared evenly, and the last parts move back to end with them
   int splits, stages;
+  int first_tile;  // of the weight
 };
 
 // Follows the stages.
@@ -59,7 +61,7 @@ class WideningBlock {
     // Clusters that share weights run side by side, so the later ones find them in L2.
     const int cluster = static_cast<int>(blockIdx.x) / gemm.splits;
     first_part_ = cluster % gemm.token_tiles * kParts;
-    first_row_ = cluster / gemm.token_tiles * kWeightRows;
+    first_row_ = (gemm.first_tile + cluster / gemm.token_tiles) * kWeightRows;
     const int steps = static_cast<int>(ceil_div(args_.k, kDepth));
     first_step_ = steps * split_ / gemm.splits;
     end_step_ = steps * (split_ + 1) / gemm.splits;
@@ -345,13 +347,19 @@ auto kernel_for(TileForm form) {
   }
 }
 
+// The tiles of the weight that one launch takes.
+struct Span {
+  int64_t first, count;
+};
+
 struct Split {
   TileForm form;
   int splits, stages;
+  double cost;
 };
 
 template <typename T>
-cudaError_t run(const Decode& args, const Split& split, const Queue& queue) {
+cudaError_t run(const Decode& args, Span span, const Split& split, const Queue& queue) {
   const Extent& out = args.extent;
   const TileForm& form = split.form;
   const int64_t token_tiles = ceil_div(out.rows, form.tokens);
@@ -364,24 +372,24 @@ cudaError_t run(const Decode& args, const Split& split, const Queue& queue) {
       static_cast<int>(token_tiles),
       static_cast<int>(part_tokens),
       split.splits,
-      split.stages};
+      split.stages,
+      static_cast<int>(span.first)};
   if (mapper.status() != cudaSuccess) return mapper.status();
   const auto kernel =
       args.has_block_scales() ? kernel_for<T, true>(form) : kernel_for<T, false>(form);
-  return launch_clusters(
-      reinterpret_cast<const void*>(kernel),
-      {token_tiles * ceil_div(out.columns, kWeightRows) * split.splits, split.splits,
-       form.threads(), split.stages * form.stage_bytes() + static_cast<int>(sizeof(Factors))},
-      queue, &gemm);
+  return launch_clusters(reinterpret_cast<const void*>(kernel),
+                         {token_tiles * span.count * split.splits, split.splits, form.threads(),
+                          split.stages * form.stage_bytes() + static_cast<int>(sizeof(Factors))},
+                         queue, &gemm);
 }
 
 // How many blocks each multiprocessor gets. Clusters of more than two do not fill the GPU's groups
 // of multiprocessors.
-int64_t load_of(const Decode& args, TileForm form, int splits, const Queue& queue) {
-  const int64_t tiles =
-      ceil_div(args.extent.rows, form.tokens) * ceil_div(args.extent.columns, kWeightRows);
+int64_t load_of(int64_t tiles, int splits, const Queue& queue) {
   return ceil_div(tiles * splits, std::max(1, queue.multiprocessors * (splits > 2 ? 4 : 5) / 5));
 }
+
+constexpr double kCostOfLaunch = 8e4;  // about 2 microseconds, in the unit below
 
 // Fitted to an H100, over the layers of models from 0.6 to 70 billion weights.
 double cost_of(TileForm form, double depth, int64_t load) {
@@ -397,33 +405,54 @@ bool suits(TileForm form, int64_t rows) {
   return int64_t{form.tokens} * (form.tokens < 64 ? 2 : 4) >= std::min<int64_t>(rows, 512);
 }
 
-Split split_for(const Decode& args, bool may_split, const Queue& queue) {
+Split split_for(const Decode& args, int64_t weight_tiles, bool may_split, const Queue& queue) {
   const int64_t most_splits = may_split ? std::clamp<int64_t>(args.k / 256, 1, kMostSplits) : 1;
-  Split best{TileForm(0), 0, 0};
-  double least = std::numeric_limits<double>::infinity();
-  for (const int tokens : {16, 32, 64, 128, 208, 256}) {
+  Split best{TileForm(0), 0, 0, std::numeric_limits<double>::infinity()};
+  for (const int tokens : {16, 32, 64, 128, 208, kMostTokens}) {
     const TileForm form(tokens);
     if (!suits(form, args.extent.rows)) continue;
+    const int64_t tiles = ceil_div(args.extent.rows, tokens) * weight_tiles;
     for (int splits = 1; splits <= most_splits; ++splits) {
-      const int64_t load = load_of(args, form, splits, queue);
+      const int64_t load = load_of(tiles, splits, queue);
       const double cost = cost_of(form, static_cast<double>(args.k) / splits, load);
-      if (cost >= least || (splits > 1 && load > form.residents())) continue;
-      least = cost;
+      if (cost >= best.cost || (splits > 1 && load > form.residents())) continue;
       // With room for two, the blocks of clusters of three crowd on some multiprocessors.
       const int residents = splits == 3 && load == 1 ? 1 : form.residents();
       best = {form, splits,
-              (kMostBufferBytes / residents - 2 * kBufferAlignment) / form.stage_bytes()};
+              (kMostBufferBytes / residents - 2 * kBufferAlignment) / form.stage_bytes(), cost};
     }
   }
   return best;
 }
 
+// How many of the weight's tiles fill whole waves of the widest blocks.
+int64_t tiles_in_whole_waves(const Decode& args, int64_t weight_tiles, const Queue& queue) {
+  const int64_t token_tiles = ceil_div(args.extent.rows, kMostTokens);
+  const int64_t waves = token_tiles * weight_tiles / queue.multiprocessors;
+  return waves * queue.multiprocessors / token_tiles;
+}
+
 }  // namespace
 
+// A last wave that would leave many multiprocessors idle gets a launch of its own, in which its
+// blocks are smaller.
 cudaError_t widening_gemm(const Decode& args, bool may_split, const Queue& queue) {
-  const Split split = split_for(args, may_split, queue);
-  return args.extent.dtype == Dtype::kHalf ? run<__half>(args, split, queue)
-                                           : run<__nv_bfloat16>(args, split, queue);
+  const auto launch_span = [&](Span span, const Split& split) {
+    return args.extent.dtype == Dtype::kHalf ? run<__half>(args, span, split, queue)
+                                             : run<__nv_bfloat16>(args, span, split, queue);
+  };
+  const int64_t tiles = ceil_div(args.extent.columns, kWeightRows);
+  const Split whole = split_for(args, tiles, may_split, queue);
+  const int64_t head = tiles_in_whole_waves(args, tiles, queue);
+  if (whole.form.residents() == 1 && head > 0 && head < tiles) {
+    const Split first = split_for(args, head, may_split, queue);
+    const Split last = split_for(args, tiles - head, may_split, queue);
+    if (first.cost + last.cost + kCostOfLaunch < whole.cost) {
+      const cudaError_t status = launch_span({0, head}, first);
+      return status == cudaSuccess ? launch_span({head, tiles - head}, last) : status;
+    }
+  }
+  return launch_span({0, tiles}, whole);
 }
 
 }  // namespace ltmatmul::kernels::hopper
