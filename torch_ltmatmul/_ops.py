@@ -144,6 +144,12 @@ def _matmul_rows_flops(a: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
     return 2 * out_val.numel() * a.shape[-1]
 
 
+def _outer_flops(left: Tensor, right: Tensor, *rest: Any, **_: Any) -> int:
+    sources = rest[2] if len(rest) > 2 else None
+    rows = left if sources is None else sources
+    return 2 * rows.shape[0] * left.shape[1] * right.shape[1]
+
+
 def _hidden_flops(*args: Any, **_: Any) -> int:
     first, first_b, up_b, last_a = args[0], args[2], args[5], args[6]
     return _layer_flops(first, first_b, up_b, last_a)
@@ -212,7 +218,7 @@ PRIVATE_OPS: dict[str, Formula | None] = {
     "_lora_hidden": _hidden_flops,
     "_lora_hidden_backward": lambda *args, **_: 2 * _hidden_flops(*args),
     "_grouped_product": _matmul_rows_flops,
-    "_grouped_outer_products": _product_flops,
+    "_grouped_outer_products": _outer_flops,
     "_sort_slots": None,
     "_gather_rows": None,
     "_combine_rows": None,

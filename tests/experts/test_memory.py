@@ -47,9 +47,9 @@ def peak_on_gpu(step):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-def assert_peak(device, experts, expected, trained=4, run=our_experts):
+def assert_peak(device, experts, expected, trained=4, run=our_experts, hidden=HIDDEN):
     index = routing(TOKENS, TOP, experts).to(device)
-    given = operands(index, experts, WIDTH, HIDDEN, BF16, device)
+    given = operands(index, experts, WIDTH, hidden, BF16, device)
     leaves = [tensor.requires_grad_() for tensor in given[:trained]]
     measure = peak_between_ops if device == "cpu" else peak_on_gpu
     peak = measure(lambda: torch.autograd.grad(run(index, *given), leaves, given[0].detach()))
@@ -66,13 +66,14 @@ def stacks_of(experts):
     [our_experts, partial(checkpoint, our_experts, use_reentrant=False)],
     ids=["plain", "checkpointed"],
 )
-def test_small_stacks_peak_beside_the_operands_of_the_first(device, run):
-    assert_peak(device, 32, stacks_of(32) + PRE + ROWS, run=run)
+def test_small_stacks_peak_at_the_gradient_of_the_input(device, run):
+    down = 2 * 4 * WIDTH * HIDDEN // 2
+    assert_peak(device, 4, down + PRE // 2 + ROWS + OUT, run=run, hidden=HIDDEN // 2)
 
 
 @without_workspace
-def test_large_stacks_peak_beside_the_operands_of_down(device):
-    assert_peak(device, 128, stacks_of(128) + UNITS + ROWS + OUT)
+def test_large_stacks_peak_beside_the_hidden_layer_and_no_gathered_copy(device):
+    assert_peak(device, 128, stacks_of(128) + UNITS + OUT)
 
 
 @without_workspace

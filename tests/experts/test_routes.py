@@ -8,6 +8,7 @@ import torch
 import torch_ltmatmul as lt
 from tests.support.experts import (
     COVERS,
+    Gathering,
     both,
     frozen,
     offsets_of,
@@ -113,6 +114,28 @@ def test_a_nan_stays_in_its_group(route):
 
 
 @each_route
+@pytest.mark.parametrize("case", CASES)
+def test_gathering_gives_the_bits_of_a_copy(route, case):
+    for dtype in (BF16, FP16):
+        gathering = Gathering(*CASES[case], dtype, "cuda")
+        with lt.force_route(route):
+            assert_equal(gathering.through_numbers(), gathering.of_copies())
+
+
+@each_route
+def test_a_nan_stays_in_its_group_beside_a_gathered_operand(route):
+    case = Gathering(*CASES["ragged_weights"], BF16, "cuda")
+    with lt.force_route(route):
+        clean = case.through_numbers()
+        for rows, tokens in zip(case.rows, case.tokens, strict=True):
+            rows[37:237] = tokens[case.sources[37:237]] = torch.nan
+        results = case.through_numbers()
+    for result, expected in zip(results[2:], clean[2:], strict=True):
+        assert result[2].isnan().all()
+        assert_equal(result[[0, 1, 3]], expected[[0, 1, 3]])
+
+
+@each_route
 @pytest.mark.parametrize("scaling", COVERS)
 def test_frozen_weights(route, scaling):
     sizes = (3, 0, 70, 9)
@@ -129,10 +152,13 @@ def test_frozen_weights(route, scaling):
 
 
 @each_route
-def test_experts(route):
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts(route, bias, transposed):
     index = routing(150, 3, 7)
+    given = operands(index, 6, 264, 136, BF16, "cuda", bias=bias, transposed=transposed)
     with lt.force_route(route):
-        check(*both(index), *operands(index, 6, 264, 136, BF16, "cuda", bias=True))
+        check(*both(index), *given)
 
 
 @pytest.mark.parametrize("route", ["looped", "tiled"])
@@ -208,18 +234,10 @@ def test_kernels_that_overlap_wait_for_each_other(tokens):
 
 
 @needs_hopper
-def test_repeats_give_the_same_bits():
-    sizes = [i * 37 % 300 for i in range(40)]
-    offsets, make = offsets_of(sizes, "cuda"), partial(randn, dtype=BF16, device="cuda")
-    left, right, weight = make(sum(sizes), 512), make(sum(sizes), 520), make(40, 512, 520)
-
-    def products():
-        return (
-            lt.grouped_linear(right, weight, offsets),
-            lt.grouped_linear(left, weight.mT, offsets),
-            torch.ops.torch_ltmatmul._grouped_outer_products(left, right, offsets, 0),
-        )
-
+@pytest.mark.parametrize("gathers", [False, True])
+def test_repeats_give_the_same_bits(gathers):
+    case = Gathering([i * 37 % 300 for i in range(40)], 0, 512, 520, BF16, "cuda")
+    products = case.through_numbers if gathers else case.of_copies
     assert count_changed_repeats(products, 200) == 0
     expected = products()
     for multiprocessors in (100, 1000):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import torch_ltmatmul as lt
 from tests.support.oracle import ACTIVATIONS, randn
+from torch_ltmatmul._library import ops
 
 GPT_OSS = {"activation": "quick_gelu", "gate": "interleaved", "limit": 1.0, "up_offset": 1.0}
 
@@ -78,6 +79,32 @@ def operands(index, experts, k, hidden, dtype, device, *, parts=2, bias=False, t
         stack(experts, k, hidden, dtype, device, transposed),
         *((make(experts, parts * hidden), make(experts, k)) if bias else ()),
     )
+
+
+class Gathering:
+    """Each form of product that can gather, on shuffled tokens that have one slot each."""
+
+    def __init__(self, sizes, tail, n, k, dtype, device):
+        index = torch.arange(len(sizes) + 1).repeat_interleave(torch.tensor([*sizes, tail]))
+        index = index[torch.randperm(len(index)), None].to(device)
+        self.offsets, self.sources, _, self.places = ops._sort_slots(index, len(sizes))
+        self.tokens = [torch.randn(len(index), width).to(dtype).to(device) for width in (n, k)]
+        self.rows = [ops._gather_rows(each, self.sources, self.places) for each in self.tokens]
+        self.weight = stack(len(sizes), n, k, dtype, "cpu").to(device)
+
+    def through_numbers(self):
+        return self._products(*self.tokens, self.sources, self.places)
+
+    def of_copies(self):
+        return self._products(*self.rows, None, None)
+
+    def _products(self, left, right, *numbers):
+        return [
+            ops._grouped_product(right, self.weight, self.offsets, None, None, *numbers, None),
+            ops._grouped_product(left, self.weight.mT, self.offsets, None, None, *numbers, None),
+            ops._grouped_outer_products(left, self.rows[1], self.offsets, 0, *numbers, True),
+            ops._grouped_outer_products(self.rows[0], right, self.offsets, 0, *numbers, False),
+        ]
 
 
 def frozen(weight, scaling):

@@ -10,6 +10,7 @@ import sys
 import torch
 
 import torch_ltmatmul as lt
+from tests.support.experts import Gathering
 from tests.support.fp8 import BF16, E4M3, E5M2, FP16, FP32
 from tests.support.oracle import ACTIVATIONS, DTYPES
 from torch_ltmatmul._library import ops
@@ -200,7 +201,11 @@ def experts(device):
 def hoppers_experts(device):
     """Backward never streams, so it takes our GEMM here too."""
     sizes = (BF16, 272, 24), (FP16, 16, 8)
-    return _experts(device, [(*each, route) for each in sizes for route in ("streamed", "grouped")])
+    routes = "streamed", "grouped"
+    yield from _experts(device, [(*each, route) for each in sizes for route in routes])
+    for dtype, k, h in sizes:
+        with lt.force_route("grouped"):
+            yield from Gathering((3, 0, 70, 37), 5, 2 * h, k, dtype, device).through_numbers()
 
 
 def pytorchs_experts(device):

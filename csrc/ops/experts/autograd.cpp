@@ -29,19 +29,29 @@ Stack transposed(const Stack& layer) {
   return {layer.weight.mT(), {}, layer.scale.defined() ? layer.scale.mT() : Tensor()};
 }
 
-Tensor input_gradient(const Tensor& grad, const Stack& layer, const Tensor& offsets,
+// A row for each slot: the tensor's own, or with sources, those that a product gathers from it.
+struct SlotRows {
+  Tensor tensor, sources, places;
+};
+
+Tensor input_gradient(const SlotRows& grad, const Stack& layer, const Tensor& offsets,
                       int64_t policy) {
   const Stack back = transposed(layer);
-  return call::product({grad, back.weight, offsets, {}, back.scale, {}, {}, policy});
+  return call::product(
+      {grad.tensor, back.weight, offsets, {}, back.scale, grad.sources, grad.places, policy});
 }
 
-// In the weight's own layout, so that autograd need not copy it.
-Tensor weight_gradient(const Tensor& grad, const Tensor& input, const Tensor& weight,
+// In the weight's own layout, so that autograd need not copy it. At most one operand has sources.
+Tensor weight_gradient(const SlotRows& grad, const SlotRows& input, const Tensor& weight,
                        const Tensor& offsets, int64_t policy) {
-  if (TORCH_STATICALLY_KNOWN_TRUE(weight.sym_stride(1).sym_eq(1))) {
-    return call::outer_products(input, grad, offsets, policy).mT();
-  }
-  return call::outer_products(grad, input, offsets, policy);
+  const auto outer = [&](const SlotRows& left, const SlotRows& right) {
+    const bool gathers_left = left.sources.defined();
+    const SlotRows& gathered = gathers_left ? left : right;
+    return call::outer_products({left.tensor, right.tensor, offsets, policy, gathered.sources,
+                                 gathered.places, gathers_left});
+  };
+  if (TORCH_STATICALLY_KNOWN_TRUE(weight.sym_stride(1).sym_eq(1))) return outer(input, grad).mT();
+  return outer(grad, input);
 }
 
 // Which of the first saved tensors need gradients. Autograd numbers only those that were given.
@@ -92,10 +102,9 @@ void release(Tensor& held, bool hooked) {
 // By an earlier backward, which then failed.
 bool was_released(const Tensor& pre) { return pre.dim() != 2; }
 
-// The first layer's gradients are made beside either down's gradient or its two operands.
-bool defers_down(const Tensor& rows, const Tensor& weight) {
-  const c10::SymInt operands = rows.sym_size(0) * (weight.sym_size(1) + weight.sym_size(2));
-  return TORCH_STATICALLY_KNOWN_TRUE(operands.sym_lt(weight.sym_numel()));
+// The first layer's gradients are made beside either down's gradient or the hidden layer.
+bool defers_down(const Tensor& hidden, const Tensor& weight) {
+  return TORCH_STATICALLY_KNOWN_TRUE(hidden.sym_numel().sym_lt(weight.sym_numel()));
 }
 
 // Each tensor of a row for each slot is dropped after its last use.
@@ -109,10 +118,14 @@ variable_list gradients(const Tensor& grad, const Arguments& args, Kept kept, co
       slot_places);
   variable_list grads(kTrained);
 
-  Tensor rows = call::gather_rows(grad, tokens, places);
-  if (wanted[kDownBias]) grads[kDownBias] = call::group_sums(rows, offsets, factors);
+  const SlotRows grad_of_slots{grad, tokens, places};
+  SlotRows rows = grad_of_slots;
+  if (wanted[kDownBias]) {
+    rows = {call::gather_rows(grad, tokens, places)};
+    grads[kDownBias] = call::group_sums(rows.tensor, offsets, factors);
+  }
   Tensor grad_hidden = input_gradient(rows, down, offsets, policy);
-  if (!wanted[kDownWeight]) rows.reset();
+  rows = {};
   auto [grad_pre, hidden, grad_factors] =
       call::gate_backward(grad_hidden, kept.pre, factors, wanted[kDownWeight], gate);
   grad_hidden.reset();
@@ -123,24 +136,24 @@ variable_list gradients(const Tensor& grad, const Arguments& args, Kept kept, co
     if (down.bias.defined()) sums = sums + bias_terms(grad, down.bias, index, places, policy);
     grads[kRouting] = sums.to(routing_weights.scalar_type());
   }
-  if (rows.defined() && !defers_down(rows, down.weight)) {
-    grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
-    rows.reset();
+  if (wanted[kDownWeight] && !defers_down(hidden, down.weight)) {
+    grads[kDownWeight] = weight_gradient(grad_of_slots, {hidden}, down.weight, offsets, policy);
     hidden.reset();
   }
 
+  if (wanted[kInput]) {
+    grads[kInput] =
+        call::combine_rows(input_gradient({grad_pre}, first, offsets, policy), tokens, places);
+  }
   if (wanted[kFirstBias]) grads[kFirstBias] = call::group_sums(grad_pre, offsets, std::nullopt);
   if (wanted[kFirstWeight]) {
-    grads[kFirstWeight] = weight_gradient(grad_pre, call::gather_rows(input, tokens, places),
-                                          first.weight, offsets, policy);
+    grads[kFirstWeight] =
+        weight_gradient({grad_pre}, {input, tokens, places}, first.weight, offsets, policy);
   }
-  Tensor grad_rows = wanted[kInput] ? input_gradient(grad_pre, first, offsets, policy) : Tensor();
   grad_pre.reset();
-  if (wanted[kInput]) grads[kInput] = call::combine_rows(grad_rows, tokens, places);
-  grad_rows.reset();
 
-  if (rows.defined()) {
-    grads[kDownWeight] = weight_gradient(rows, hidden, down.weight, offsets, policy);
+  if (wanted[kDownWeight] && !grads[kDownWeight].defined()) {
+    grads[kDownWeight] = weight_gradient(grad_of_slots, {hidden}, down.weight, offsets, policy);
   }
   return grads;
 }
@@ -240,11 +253,11 @@ struct GroupedLinearFunction : torch::autograd::Function<GroupedLinearFunction> 
     variable_list grads(4);
     if (ctx->needs_input_grad(0)) {
       grads[0] = composed ? call::run({grad, offsets, transposed(layer)})
-                          : input_gradient(grad, layer, offsets, policy);
+                          : input_gradient({grad}, layer, offsets, policy);
     }
     if (ctx->needs_input_grad(1)) {
-      grads[1] = composed ? stock::outer_products(grad, saved[0], offsets, policy)
-                          : weight_gradient(grad, saved[0], layer.weight, offsets, policy);
+      grads[1] = composed ? stock::outer_products({grad, saved[0], offsets, policy})
+                          : weight_gradient({grad}, {saved[0]}, layer.weight, offsets, policy);
     }
     if (ctx->saved_data["biased"].toBool() && ctx->needs_input_grad(2)) {
       grads[2] = (composed ? stock::group_sums : call::group_sums)(grad, offsets, std::nullopt);

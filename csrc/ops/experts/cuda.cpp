@@ -158,7 +158,7 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("_gather_rows", cuda_gather_rows);
   m.impl("_combine_rows", combine_rows);
   m.impl("_grouped_product", product_op<cuda_product>);
-  m.impl("_grouped_outer_products", cuda_outer_products);
+  m.impl("_grouped_outer_products", outer_op<cuda_outer_products>);
   m.impl("_group_sums", group_sums);
   m.impl("_expert_gate", gate_op<gate>);
   m.impl("_expert_gate_backward", gate_backward_op<gate_backward>);

@@ -22,7 +22,6 @@ kernels::Groups groups_of(const Tensor& offsets, int64_t rows);
 
 Tensor cuda_gather_rows(const Tensor& input, const Tensor& sources, const Tensor& places);
 Tensor cuda_product(const Product& args);
-Tensor cuda_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                           int64_t policy);
+Tensor cuda_outer_products(const Outer& args);
 
 }  // namespace ltmatmul::ops::experts

@@ -54,8 +54,23 @@ struct ProductStep : Step {
 };
 
 struct OuterStep : Step {
-  Tensor left, right;
+  const Outer& args;
 };
+
+// An operand as a route reads it.
+struct Operand {
+  Tensor rows, sources;  // without sources, the rows are in their groups already
+
+  [[nodiscard]] hopper::Sources numbered() const {
+    return {sources.defined() ? sources.const_data_ptr<int32_t>() : nullptr, rows.size(0)};
+  }
+};
+
+// Our GEMM gathers as it loads. The other routes for many rows need a copy.
+Operand operand_for(Route route, const Tensor& rows, const Tensor& sources, const Tensor& places) {
+  if (!sources.defined() || route == Route::kGrouped) return {dense(rows), dense(sources)};
+  return {cuda_gather_rows(rows, sources, places)};
+}
 
 template <typename AnyStep>
 bool can_group(const AnyStep& step, Route /*route*/) {
@@ -171,9 +186,8 @@ Tensor real_weights(const ProductStep& step, const kernels::Groups& groups) {
 std::optional<Results> multiply_groups(const ProductStep& step, Route route, bool /*timed*/) {
   const Context& context = step.context;
   const Product& args = step.args;
-  const Tensor input = args.sources.defined()
-                           ? cuda_gather_rows(args.input, args.sources, args.places)
-                           : dense(args.input);
+  const Operand operand = operand_for(route, args.input, args.sources, args.places);
+  const Tensor& input = operand.rows;
   Tensor out;
   if (route != Route::kGroupedMm) out = context.empty({step.groups.rows, step.n}, step.dtype);
   kernels::Groups groups = step.groups;
@@ -196,7 +210,8 @@ std::optional<Results> multiply_groups(const ProductStep& step, Route route, boo
     launch.groups = groups;
     launch.weight = data_of(weight);
     if (route == Route::kGrouped) {
-      if (!was_launched(hopper::grouped_product(launch, carved_queue(context)), "the grouped GEMM"))
+      if (!was_launched(hopper::grouped_product(launch, operand.numbered(), carved_queue(context)),
+                        "the grouped GEMM"))
         return std::nullopt;
     } else {
       lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
@@ -209,24 +224,31 @@ std::optional<Results> multiply_groups(const ProductStep& step, Route route, boo
 
 std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /*timed*/) {
   const Context& context = step.context;
+  const Outer& args = step.args;
+  const Operand left =
+      operand_for(route, args.left, args.gathers_left ? args.sources : Tensor(), args.places);
+  const Operand right =
+      operand_for(route, args.right, args.gathers_left ? Tensor() : args.sources, args.places);
   Tensor out = route == Route::kGroupedMm
-                   ? at::_grouped_mm(step.left.t(), step.right, step.offsets)
+                   ? at::_grouped_mm(left.rows.t(), right.rows, step.offsets)
                    : context.empty({step.groups.count, step.n, step.k}, step.dtype);
   if (route == Route::kLooped) {
     for_each_group(step.offsets, step.groups, [&](int group, int start, int rows) {
       multiply(context,
-               {.a = matrix_of(step.left.narrow(0, start, rows)).t(),
-                .b = matrix_of(step.right.narrow(0, start, rows)),
+               {.a = matrix_of(left.rows.narrow(0, start, rows)).t(),
+                .b = matrix_of(right.rows.narrow(0, start, rows)),
                 .out = matrix_of(out.select(0, group)),
                 .tokens = Tokens::kInner},
                {step.label, route});
     });
   }
   const kernels::OuterProducts launch{
-      step.groups,         step.n,      step.k, dtype_of(out), data_of(step.left),
-      data_of(step.right), data_of(out)};
+      step.groups,         step.n,      step.k, dtype_of(out), data_of(left.rows),
+      data_of(right.rows), data_of(out)};
   if (route == Route::kGrouped) {
-    if (!was_launched(hopper::grouped_product(launch, carved_queue(context)), "the grouped GEMM"))
+    if (!was_launched(hopper::grouped_product(launch, left.numbered(), right.numbered(),
+                                              carved_queue(context)),
+                      "the grouped GEMM"))
       return std::nullopt;
   } else {
     lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
@@ -281,14 +303,13 @@ Tensor cuda_product(const Product& args) {
   return std::move(run_step(kProductRoutes, step, {preferred, context.policy().gate})[0]);
 }
 
-Tensor cuda_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                           int64_t policy) {
-  const Context context(left.device(), backward_policy(policy));
-  const Tensor ends = offsets.contiguous();
-  const OuterStep step{{context, groups_of(ends, left.size(0)), left.size(1), right.size(1),
-                        left.scalar_type(), true, ends, "grad_weight"},
-                       dense(left),
-                       dense(right)};
+Tensor cuda_outer_products(const Outer& args) {
+  const Context context(args.left.device(), backward_policy(args.policy));
+  const Tensor ends = args.offsets.contiguous();
+  const int64_t rows = (args.sources.defined() ? args.sources : args.left).size(0);
+  const OuterStep step{{context, groups_of(ends, rows), args.left.size(1), args.right.size(1),
+                        args.left.scalar_type(), true, ends, "grad_weight"},
+                       args};
   return std::move(run_step(kOuterRoutes, step, {Route::kPlain, context.policy().gate})[0]);
 }
 

@@ -183,9 +183,9 @@ Tensor meta_product(const Product& args) {
   return empty_as(args.input, {rows.sym_size(0), args.weight.sym_size(1)});
 }
 
-Tensor meta_outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                           int64_t /*policy*/) {
-  return empty_as(left, {offsets.sym_size(0), left.sym_size(1), right.sym_size(1)});
+Tensor meta_outer_products(const Outer& args) {
+  return empty_as(args.left,
+                  {args.offsets.sym_size(0), args.left.sym_size(1), args.right.sym_size(1)});
 }
 
 Tensor meta_group_sums(const Tensor& rows, const Tensor& offsets, const MaybeTensor& /*factors*/) {
@@ -207,7 +207,7 @@ void register_references(torch::Library& m) {
   m.impl("_gather_rows", stock::gather_rows);
   m.impl("_combine_rows", stock::combine_rows);
   m.impl("_grouped_product", product_op<stock::product>);
-  m.impl("_grouped_outer_products", stock::outer_products);
+  m.impl("_grouped_outer_products", outer_op<stock::outer_products>);
   m.impl("_group_sums", stock::group_sums);
   m.impl("_expert_gate", gate_op<stock::gate>);
   m.impl("_expert_gate_backward", gate_backward_op<gate_backward>);
@@ -248,9 +248,12 @@ Tensor product(const Product& args) {
   });
 }
 
-Tensor outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                      int64_t /*policy*/) {
-  const Groups groups(offsets, left);
+Tensor outer_products(const Outer& args) {
+  Tensor left = args.left;
+  Tensor right = args.right;
+  Tensor& gathered = args.gathers_left ? left : right;
+  if (args.sources.defined()) gathered = picked(gathered, args.sources);
+  const Groups groups(args.offsets, left);
   return groups.stacked(
       [&](int64_t i) { return groups.take(left, i).t().mm(groups.take(right, i)); });
 }
@@ -297,9 +300,10 @@ Tensor product(const Product& args) {
             or_nullopt(args.sources), or_nullopt(args.places), args.policy);
 }
 
-Tensor outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                      int64_t policy) {
-  return op_like<outer_products>("_grouped_outer_products").call(left, right, offsets, policy);
+Tensor outer_products(const Outer& args) {
+  return op_like<outer_op<outer_products>>("_grouped_outer_products")
+      .call(args.left, args.right, args.offsets, args.policy, or_nullopt(args.sources),
+            or_nullopt(args.places), args.gathers_left);
 }
 
 Tensor group_sums(const Tensor& rows, const Tensor& offsets, const MaybeTensor& factors) {
@@ -332,8 +336,8 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
          "_grouped_product(Tensor input, Tensor weight, Tensor offsets, Tensor? bias, "
          "Tensor? scale, Tensor? sources, Tensor? places, int? policy) -> Tensor");
   define(m,
-         "_grouped_outer_products(Tensor left, Tensor right, Tensor offsets, int policy) "
-         "-> Tensor");
+         "_grouped_outer_products(Tensor left, Tensor right, Tensor offsets, int policy, "
+         "Tensor? sources=None, Tensor? places=None, bool gathers_left=False) -> Tensor");
   define(m, "_group_sums(Tensor rows, Tensor offsets, Tensor? factors) -> Tensor");
   define(m,
          "_expert_gate(Tensor pre, int activation, int layout, float? limit, float up_offset) "
@@ -351,7 +355,7 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
   m.impl("_gather_rows", meta_gather_rows);
   m.impl("_combine_rows", meta_combine_rows);
   m.impl("_grouped_product", product_op<meta_product>);
-  m.impl("_grouped_outer_products", meta_outer_products);
+  m.impl("_grouped_outer_products", outer_op<meta_outer_products>);
   m.impl("_group_sums", meta_group_sums);
   m.impl("_expert_gate", gate_op<meta_gate>);
   m.impl("_expert_gate_backward", gate_backward_op<meta_gate_backward>);

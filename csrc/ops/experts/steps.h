@@ -49,6 +49,23 @@ Tensor product_op(const Tensor& input, const Tensor& weight, const Tensor& offse
                or_undefined(sources), or_undefined(places), policy});
 }
 
+// left.T @ right for each group.
+struct Outer {
+  const Tensor& left;
+  const Tensor& right;
+  const Tensor& offsets;
+  int64_t policy = 0;
+  Tensor sources, places;  // if given, the rows of one operand are gathered
+  bool gathers_left = false;
+};
+
+template <auto kRun>
+Tensor outer_op(const Tensor& left, const Tensor& right, const Tensor& offsets, int64_t policy,
+                const MaybeTensor& sources, const MaybeTensor& places, bool gathers_left) {
+  return kRun(
+      {left, right, offsets, policy, or_undefined(sources), or_undefined(places), gathers_left});
+}
+
 template <auto kRun>
 Tensor gate_op(const Tensor& pre, int64_t activation, int64_t layout, std::optional<double> limit,
                double up_offset) {
@@ -76,10 +93,7 @@ Tensor combine_rows(const Tensor& rows, const Tensor& sources, const Tensor& pla
                     const MaybeTensor& weights = std::nullopt);
 
 Tensor product(const Product& args);
-
-// left.T @ right for each group.
-Tensor outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                      int64_t policy);
+Tensor outer_products(const Outer& args);
 
 // The sum of each group's rows, each times its one of factors [rows, 1].
 Tensor group_sums(const Tensor& rows, const Tensor& offsets, const MaybeTensor& factors);
@@ -101,8 +115,7 @@ Tensor gather_rows(const Tensor& input, const Tensor& sources, const Tensor& pla
 Tensor combine_rows(const Tensor& rows, const Tensor& sources, const Tensor& places,
                     const MaybeTensor& weights);
 Tensor product(const Product& args);
-Tensor outer_products(const Tensor& left, const Tensor& right, const Tensor& offsets,
-                      int64_t policy);
+Tensor outer_products(const Outer& args);
 Tensor group_sums(const Tensor& rows, const Tensor& offsets, const MaybeTensor& factors);
 Tensor gate(const Tensor& pre, const ExpertGate& gate);
 

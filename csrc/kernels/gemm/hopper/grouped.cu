@@ -8,6 +8,10 @@
 // Boxes read past a group's end, into the next group. Along the rows of the result those sums are
 // dropped; along k those lines are cleared in shared memory, so one group's NaN never reaches
 // another. Every element is summed along k in one order, wherever its row lies.
+//
+// One operand may be gathered through row numbers, which boxes cannot follow. Then four warps load,
+// each a stage of its own, and copy that operand in pieces of 16 bytes to where a box would put
+// them. Such copies reach one block, so a cluster can share only the other operand.
 #include "kernels/experts/groups.cuh"
 #include "kernels/gemm/hopper/grouped.h"
 #include "kernels/gemm/hopper/tma.cuh"
@@ -38,6 +42,19 @@ static_assert(kBufferBytes <= kMostBufferBytes && kDepth % kProductDepth == 0);
 // the groups divide k and each has a result of its own.
 enum class Form : uint8_t { kPlain, kTransposed, kOuter };
 
+enum class Gathers : uint8_t { kNothing, kA, kB };
+
+// Two blocks lie one below the other and share b, or else side by side and share a.
+__host__ __device__ constexpr bool shares_b(Form form, Gathers gathers) {
+  return form == Form::kOuter && gathers != Gathers::kB;
+}
+
+struct Gathered {
+  Sources sources;
+  const void* data;
+  int columns;
+};
+
 struct Grouped {
   CUtensorMap a, b;
   Groups groups;
@@ -47,6 +64,7 @@ struct Grouped {
   int cluster;
   const void* bias;
   void* out;
+  Gathered gathered;
 };
 
 struct Tile {
@@ -76,6 +94,66 @@ __device__ Corner in_bands(int index, int rows, int columns) {
 __device__ int inside(int tile, int side, int size) {
   return min(tile * side, max(size - side, 0));
 }
+
+// A warp's copy of kLines gathered rows, as kPanels panels side by side. Rows from `end` on and
+// columns outside the matrix become zeros, but a run of 32 rows that starts there is not written.
+template <int kLines, int kPanels>
+class Gather {
+ public:
+  __device__ Gather(const Gathered& matrix, Corner at, int end)
+      : matrix_(matrix), lines_(end - at.row), column_(at.column + lane_index() % 8 * kPiece) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int line = 32 * run + lane_index();
+      numbers_[run] = line < lines_ ? matrix.sources.numbers[at.row + line] : -1;
+    }
+  }
+
+  // Returns when the lane's pieces have arrived, and products can read them.
+  __device__ void copy_to(uint32_t target) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (32 * run < lines_) start_run(target + 32 * run * kPanelRowBytes, numbers_[run]);
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    publish_box();
+  }
+
+ private:
+  static constexpr int kRuns = kLines / 32;
+  static constexpr int kPiece = 8;  // elements
+
+  // Eight lanes take a line, so a copy covers four, and the swizzle repeats after two copies.
+  __device__ void start_run(uint32_t target, int number) const {
+    constexpr int kCopyBytes = 4 * kPanelRowBytes;
+    const auto row_bytes = 2 * static_cast<uint32_t>(matrix_.columns);
+    const char* first = static_cast<const char*>(matrix_.data) + 2 * int64_t{column_};
+    asm("" : "+l"(first));  // or its terms are added again for each row
+    const int known = number < matrix_.sources.rows ? number : -1;
+    int rows[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rows[i] = __shfl_sync(~0U, known, 4 * i + lane_index() / 8);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t to = target + i / 2 * 2 * kCopyBytes +
+                          swizzled<kPanelRowBytes>(i % 2 * kCopyBytes + lane_index() * 16);
+      const char* from = first + uint64_t{row_bytes} * static_cast<uint32_t>(max(rows[i], 0));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const bool absent = rows[i] < 0 || column_ + panel * kPanelWidth >= matrix_.columns;
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; "
+            "}" ::"r"(to + panel * kPanelBytes),
+            "l"(from + panel * kPanelRowBytes), "r"(absent ? 1 : 0)
+            : "memory");
+      }
+    }
+  }
+
+  const Gathered& matrix_;
+  int lines_, column_;
+  int numbers_[kRuns];
+};
 
 using Sums = float[kColumns / 2];
 
@@ -173,7 +251,7 @@ class Outbox {
   int next_ = 2 * kStoresOfHalf;
 };
 
-template <typename T, Form kForm>
+template <typename T, Form kForm, Gathers kGathers>
 class GroupedBlock {
  public:
   __device__ GroupedBlock(const Grouped& gemm, void* shared)
@@ -184,23 +262,31 @@ class GroupedBlock {
   __device__ void run() {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
-      prefetch_map(gemm_.a);
-      prefetch_map(gemm_.b);
+      if (kGathers != Gathers::kA) prefetch_map(gemm_.a);
+      if (kGathers != Gathers::kB) prefetch_map(gemm_.b);
       control_.stages.init(kStages, 2 * kGroupWarps * gemm_.cluster);
       Barrier::publish();
     }
     sync_cluster();
     await_previous_kernel();
     if (warp < kGroupWarps) {
-      keep_few_registers();
-      if (warp == 0) load_operands();
+      keep_few_registers<kLoaderRegisters>();
+      if constexpr (kGathers != Gathers::kNothing) {
+        gather_operands(warp);
+      } else if (warp == 0) {
+        load_operands();
+      }
     } else {
-      take_many_registers();
+      take_many_registers<kLoaderRegisters>();
       compute(warp - kGroupWarps);
     }
   }
 
  private:
+  static constexpr int kLoaderRegisters = kGathers == Gathers::kNothing ? 40 : 56;
+  static constexpr int kBoxesOfA = kGathers == Gathers::kA ? 0 : kPanelsOfA;
+  static constexpr int kBoxesOfB = kGathers == Gathers::kB ? 0 : kPanelsOfB;
+
   [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x) % gemm_.cluster; }
   [[nodiscard]] __device__ uint32_t stage_at(int index) const {
     return buffers_ + index * kStageBytes;
@@ -210,17 +296,19 @@ class GroupedBlock {
   [[nodiscard]] __device__ Tile tile_at(int index) const {
     const Groups& groups = gemm_.groups;
     if constexpr (kForm == Form::kOuter) {
-      const int down = parts_in(gemm_.rows, kRows * gemm_.cluster);
-      const int across = parts_in(gemm_.columns, kColumns);
+      constexpr bool kSharesB = shares_b(kForm, kGathers);
+      const int down = parts_in(gemm_.rows, kRows * (kSharesB ? gemm_.cluster : 1));
+      const int across = parts_in(gemm_.columns, kColumns * (kSharesB ? 1 : gemm_.cluster));
       if (index / (down * across) >= groups.count) return {-1};
       const Span span = span_of(groups, index / (down * across));
       const Corner at = in_bands(index % (down * across), down, across);
       return {span.end - span.start,
               span.group,
               span.start,
-              inside(at.row * gemm_.cluster + rank(), kRows, gemm_.rows),
+              inside(kSharesB ? at.row * gemm_.cluster + rank() : at.row, kRows, gemm_.rows),
               gemm_.rows,
-              inside(at.column, kColumns, gemm_.columns)};
+              inside(kSharesB ? at.column : at.column * gemm_.cluster + rank(), kColumns,
+                     gemm_.columns)};
     } else {
       const int across = parts_in(gemm_.columns, kColumns * gemm_.cluster);
       const Span span = find_tile<kRows>(groups, index / across);
@@ -235,26 +323,34 @@ class GroupedBlock {
     }
   }
 
-  __device__ void load_stage(const Tile& tile, int k, uint32_t a, const Barrier& filled) const {
+  [[nodiscard]] __device__ static int boxes_of_a(const Tile& tile) {
+    return kForm == Form::kOuter || tile.end_row - tile.row > kProductRows ? kBoxesOfA
+                                                                           : min(kBoxesOfA, 1);
+  }
+
+  __device__ static void expect_boxes(const Tile& tile, const Barrier& filled) {
+    filled.arrive_expecting((boxes_of_a(tile) + kBoxesOfB) * kPanelBytes);
+  }
+
+  __device__ void load_boxes(const Tile& tile, int k, uint32_t a, const Barrier& filled) const {
     const uint16_t blocks = gemm_.cluster == 1 ? 0 : 0b11;
     const uint32_t b = a + kPanelsOfA * kPanelBytes;
     if constexpr (kForm == Form::kOuter) {
-      filled.arrive_expecting(kStageBytes);
+      constexpr bool kSharesB = shares_b(kForm, kGathers);
 #pragma unroll
-      for (int i = 0; i < kPanelsOfA; ++i)
+      for (int i = 0; kSharesB && i < kBoxesOfA; ++i)
         load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth},
                  filled);
 #pragma unroll 1
-      for (int i = rank(); i < kPanelsOfB; i += gemm_.cluster) {
-        load_box_for(blocks, b + i * kPanelBytes, gemm_.b,
-                     {tile.start + k, tile.column + i * kPanelWidth}, filled);
+      for (int i = rank(); i < (kSharesB ? kPanelsOfB : kPanelsOfA); i += gemm_.cluster) {
+        load_box_for(blocks, (kSharesB ? b : a) + i * kPanelBytes, kSharesB ? gemm_.b : gemm_.a,
+                     {tile.start + k, (kSharesB ? tile.column : tile.row) + i * kPanelWidth},
+                     filled);
       }
     } else {
-      const int panels = tile.end_row - tile.row > kProductRows ? kPanelsOfA : 1;
       const int matrix = tile.group - gemm_.groups.first;
-      filled.arrive_expecting((panels + kPanelsOfB) * kPanelBytes);
 #pragma unroll 1
-      for (int i = rank(); i < panels; i += gemm_.cluster)
+      for (int i = rank(); kBoxesOfA > 0 && i < boxes_of_a(tile); i += gemm_.cluster)
         load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k},
                      filled);
       if constexpr (kForm == Form::kPlain) {
@@ -287,7 +383,8 @@ class GroupedBlock {
 #pragma unroll 1
         for (int k = 0; k < tile.depth; k += kDepth, stage.advance()) {
           ring.await_free(stage);
-          load_stage(tile, k, stage_at(stage.index), ring.filled[stage.index]);
+          expect_boxes(tile, ring.filled[stage.index]);
+          load_boxes(tile, k, stage_at(stage.index), ring.filled[stage.index]);
         }
       }
       __syncwarp();
@@ -297,13 +394,66 @@ class GroupedBlock {
     for (int i = 1; leads && i < kStages; ++i, stage.advance()) ring.await_free(stage);
   }
 
+  [[nodiscard]] __device__ auto gather_at(const Tile& tile, int k) const {
+    if constexpr (kForm == Form::kOuter) {
+      constexpr bool kOfA = kGathers == Gathers::kA;
+      return Gather<kDepth, (kOfA ? kPanelsOfA : kPanelsOfB)>(
+          gemm_.gathered, {tile.start + k, kOfA ? tile.row : tile.column}, tile.start + tile.depth);
+    } else {
+      return Gather<kRows, 1>(gemm_.gathered, {tile.row, k}, tile.end_row);
+    }
+  }
+
+  // Each warp goes through the stages of load_operands, and fills only its own. So it can wait for
+  // its copies and fence them while the others' are in flight, and it finds the next tile and row
+  // numbers while its stage is in use. The one arrival comes last, maybe after the boxes' bytes.
+  __device__ void gather_operands(int warp) {
+    static_assert(kStages == kGroupWarps);
+    const Ring& ring = control_.stages;
+    const Barrier& filled = ring.filled[warp];
+    const bool leads = is_elected();
+    Cursor stage{kStages};
+    for (int index = static_cast<int>(blockIdx.x) / gemm_.cluster;;
+         index += static_cast<int>(gridDim.x) / gemm_.cluster) {
+      Tile tile = tile_at(index);
+      tile.depth = __shfl_sync(~0U, tile.depth, 0);  // as in `compute`
+      if (tile.depth <= 0) {
+        if (stage.index == warp) ring.await_free(stage);
+        __syncwarp();
+        if (leads && stage.index == warp) {
+          control_.tiles[warp] = tile;
+          filled.arrive();
+        }
+        stage.advance();
+      }
+      if (tile.depth < 0) break;
+#pragma unroll 1
+      for (int k = 0; k < tile.depth; k += kDepth, stage.advance()) {
+        if (stage.index != warp) continue;
+        const auto gather = gather_at(tile, k);
+        ring.await_free(stage);
+        if (leads) {
+          load_boxes(tile, k, stage_at(warp), filled);
+          if (k == 0) control_.tiles[warp] = tile;
+        }
+        __syncwarp();
+        gather.copy_to(stage_at(warp) + kBoxesOfA * kPanelBytes);
+        __syncwarp();
+        if (leads) expect_boxes(tile, filled);
+      }
+    }
+    for (int i = 1; i < kStages; ++i, stage.advance()) {
+      if (stage.index == warp) ring.await_free(stage);
+    }
+  }
+
   __device__ void release(int stage) const {
     __syncwarp();
     if (lane_index() < gemm_.cluster) control_.stages.used[stage].arrive_in_block(lane_index());
   }
 
   // From line `first` to the end of its product. Both warpgroups clear all of b, so that neither
-  // waits for the other.
+  // waits for the other. A gathered operand has its zeros already.
   __device__ void clear_lines(uint32_t stage, int half, int first) const {
     const int thread = static_cast<int>(threadIdx.x % kGroupThreads);
     const auto clear = [&](uint32_t panel) {
@@ -313,9 +463,9 @@ class GroupedBlock {
                    : "memory");
     };
     if (first % kProductDepth + thread / 8 < kProductDepth) {
-      if (kForm == Form::kOuter) clear(stage + half * kPanelBytes);
+      if (kForm == Form::kOuter && kBoxesOfA > 0) clear(stage + half * kPanelBytes);
 #pragma unroll
-      for (int i = 0; i < kPanelsOfB; ++i) clear(stage + (kPanelsOfA + i) * kPanelBytes);
+      for (int i = 0; i < kBoxesOfB; ++i) clear(stage + (kPanelsOfA + i) * kPanelBytes);
     }
     publish_box();
     asm volatile("bar.sync %0, %1;" ::"r"(1 + half), "n"(kGroupThreads) : "memory");
@@ -428,24 +578,29 @@ class GroupedBlock {
   uint32_t buffers_;
 };
 
-template <typename T, Form kForm>
+template <typename T, Form kForm, Gathers kGathers>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     grouped_kernel(const __grid_constant__ Grouped gemm) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  GroupedBlock<T, kForm>(gemm, dynamic_shared()).run();
+  GroupedBlock<T, kForm, kGathers>(gemm, dynamic_shared()).run();
 #endif
 }
 
-// `paired` counts the tiles along the side where two make a cluster. Of an odd number, one is
-// computed twice.
-template <Form kForm>
-cudaError_t run(Grouped gemm, Dtype dtype, int paired, int64_t others, const Queue& queue) {
-  gemm.cluster = queue.multiprocessors > 1 && (paired % 2 == 0 || paired > 8) ? 2 : 1;
-  const int64_t tiles = parts_in(paired, gemm.cluster) * others;
+// Of an odd number of tiles along the side where two make a cluster, one is computed twice.
+template <Form kForm, Gathers kGathers>
+cudaError_t run(Grouped gemm, Dtype dtype, const Queue& queue) {
+  constexpr bool kOuter = kForm == Form::kOuter;
+  const int64_t down = kOuter ? parts_in(gemm.rows, kRows) : most_tiles(gemm.groups, kRows);
+  const int64_t across = parts_in(gemm.columns, kColumns);
+  const auto [paired, others] =
+      shares_b(kForm, kGathers) ? std::pair(down, across) : std::pair(across, down);
+  const bool shares = (kOuter || kGathers == Gathers::kNothing) && queue.multiprocessors > 1;
+  gemm.cluster = shares && (paired % 2 == 0 || paired > 8) ? 2 : 1;
+  const int64_t tiles = ceil_div(paired, gemm.cluster) * others * (kOuter ? gemm.groups.count : 1);
   if (tiles > kLargestSize) return cudaErrorInvalidConfiguration;
   const int64_t clusters = std::min<int64_t>(tiles, queue.multiprocessors / gemm.cluster);
-  const auto kernel =
-      dtype == Dtype::kHalf ? grouped_kernel<__half, kForm> : grouped_kernel<__nv_bfloat16, kForm>;
+  const auto kernel = dtype == Dtype::kHalf ? grouped_kernel<__half, kForm, kGathers>
+                                            : grouped_kernel<__nv_bfloat16, kForm, kGathers>;
   return launch_clusters(reinterpret_cast<const void*>(kernel),
                          {clusters * gemm.cluster, gemm.cluster, 3 * kGroupThreads, kBufferBytes},
                          queue, &gemm);
@@ -455,38 +610,54 @@ CUtensorMap map_dense(Mapper& mapper, const void* data, Shape shape, int box_row
   return mapper.map({const_cast<void*>(data), shape.columns}, shape, {box_rows, kPanelWidth});
 }
 
+// A gathered operand has none.
+CUtensorMap map_rows(Mapper& mapper, const void* data, Shape shape, Sources sources) {
+  return sources.numbers == nullptr ? map_dense(mapper, data, shape) : CUtensorMap{};
+}
+
+template <Form kForm>
+cudaError_t run(const Grouped& gemm, Dtype dtype, const Queue& queue) {
+  return gemm.gathered.sources.numbers == nullptr
+             ? run<kForm, Gathers::kNothing>(gemm, dtype, queue)
+             : run<kForm, Gathers::kA>(gemm, dtype, queue);
+}
+
 }  // namespace
 
-cudaError_t grouped_product(const GroupedProduct& args, const Queue& queue) {
+cudaError_t grouped_product(const GroupedProduct& args, Sources input, const Queue& queue) {
   const Groups& groups = args.groups;
   const int64_t matrices = std::min(groups.last, groups.count) - groups.first;
   Mapper mapper;
   const Grouped gemm{
-      .a = map_dense(mapper, args.input, {groups.rows, args.k}),
+      .a = map_rows(mapper, args.input, {groups.rows, args.k}, input),
       .b = args.transposed ? map_dense(mapper, args.weight, {matrices * args.k, args.n})
                            : map_dense(mapper, args.weight, {matrices * args.n, args.k}, kColumns),
       .groups = groups,
       .columns = static_cast<int>(args.n),
       .depth = static_cast<int>(args.k),
       .bias = args.bias,
-      .out = args.out};
+      .out = args.out,
+      .gathered = {input, args.input, static_cast<int>(args.k)}};
   if (mapper.status() != cudaSuccess) return mapper.status();
-  return (args.transposed ? run<Form::kTransposed>
-                          : run<Form::kPlain>)(gemm, args.dtype, parts_in(gemm.columns, kColumns),
-                                               most_tiles(groups, kRows), queue);
+  return args.transposed ? run<Form::kTransposed>(gemm, args.dtype, queue)
+                         : run<Form::kPlain>(gemm, args.dtype, queue);
 }
 
-cudaError_t grouped_product(const OuterProducts& args, const Queue& queue) {
+cudaError_t grouped_product(const OuterProducts& args, Sources left, Sources right,
+                            const Queue& queue) {
+  const bool of_right = right.numbers != nullptr;
   Mapper mapper;
-  const Grouped gemm{.a = map_dense(mapper, args.left, {args.groups.rows, args.n}),
-                     .b = map_dense(mapper, args.right, {args.groups.rows, args.k}),
+  const Grouped gemm{.a = map_rows(mapper, args.left, {args.groups.rows, args.n}, left),
+                     .b = map_rows(mapper, args.right, {args.groups.rows, args.k}, right),
                      .groups = args.groups,
                      .rows = static_cast<int>(args.n),
                      .columns = static_cast<int>(args.k),
-                     .out = args.out};
+                     .out = args.out,
+                     .gathered = of_right ? Gathered{right, args.right, static_cast<int>(args.k)}
+                                          : Gathered{left, args.left, static_cast<int>(args.n)}};
   if (mapper.status() != cudaSuccess) return mapper.status();
-  return run<Form::kOuter>(gemm, args.dtype, parts_in(gemm.rows, kRows),
-                           ceil_div(args.k, kColumns) * args.groups.count, queue);
+  return of_right ? run<Form::kOuter, Gathers::kB>(gemm, args.dtype, queue)
+                  : run<Form::kOuter>(gemm, args.dtype, queue);
 }
 
 }  // namespace ltmatmul::kernels::hopper

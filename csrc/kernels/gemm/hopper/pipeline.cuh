@@ -67,10 +67,15 @@ __device__ inline void sync_cluster_unordered() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Of three warpgroups, the one that loads gives its registers to the two that multiply.
-__device__ inline void keep_few_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-__device__ inline void take_many_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+// Of three warpgroups, the one that loads gives its registers to the two that multiply. Each starts
+// with 168 for a thread, and the loader keeps kFew.
+template <int kFew = 40>
+__device__ void keep_few_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFew));
+}
+template <int kFew = 40>
+__device__ void take_many_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - kFew) / 2));
 }
 
 // Only the hardware changes the state, so the methods are const.
