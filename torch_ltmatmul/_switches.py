@@ -58,7 +58,7 @@ def _set_switch(name: str, requests: list[None]) -> None:
 
 _SWITCHES = {
     name: Setting(partial(_set_switch, name))
-    for name in ("batch_invariant", "autotune", "unmeasured_gpu", "poison")
+    for name in ("batch_invariant", "autotune", "unmeasured_gpu", "poison", "library_only")
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch_ltmatmul as lt
 from tests.support.blocks import assert_all_equal
 from torch_ltmatmul._library import ops
 from torch_ltmatmul._ops import OPS
+from torch_ltmatmul._switches import switched_on
 
 
 def one_of_each(**options):
@@ -136,8 +138,8 @@ def test_no_hook_gradient_or_random_state_is_touched(device):
     assert_all_equal(state(), before)
 
 
-def train_and_infer(model, tokens, dtype):
-    input = torch.randn(tokens, 16, dtype=dtype, device="cuda", requires_grad=True)
+def train_and_infer(model, tokens, dtype, width=16):
+    input = torch.randn(tokens, width, dtype=dtype, device="cuda", requires_grad=True)
     out = model(input)
     out.backward(torch.randn_like(out))
     with torch.no_grad():
@@ -156,14 +158,23 @@ def test_no_plan_is_built_afterwards():
 
 
 @pytest.mark.gpu
-def test_a_gated_block_is_planned_without_our_own_gemm_too():
-    model = lt.GatedMLP(1024, 3072, device="cuda", dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(lt.GatedMLP, bias=True),
+        partial(lt.GatedMLP, bias=False),
+        partial(lt.MLP, activation="gelu"),
+        partial(lt.LinearActivation, activation="silu"),
+    ],
+)
+def test_counts_that_our_own_gemm_leaves_to_the_library_are_planned(build):
+    model = build(1024, 4096, device="cuda", dtype=torch.bfloat16)
     lt.cache_clear()
-    edge = lt.warmup(model, 1024)[-1]
+    edges = lt.warmup(model, 2048)
     misses = lt.cache_info().misses
-    input = torch.randn(edge, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    with lt.force_route("unfused"):
-        model(input).backward(torch.ones_like(input))
+    with switched_on("library_only"):
+        for tokens in edges:
+            train_and_infer(model, tokens, torch.bfloat16, 1024)
     assert lt.cache_info().misses == misses
 
 

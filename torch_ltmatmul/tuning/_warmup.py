@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._libraries import unwrapped
 from .._library import ops
 from .._ops import OPS
+from .._switches import switched_on
 from .._unscaled import Unscaled, plain
 from ..conversion.adapters import LORA_A, Operands, device_of, inside, is_taken, run_layer
 from ..conversion.kinds import lora
@@ -19,10 +20,8 @@ from ..functional import LoraLayer
 from ..nn import Float8Linear, Linear, LinearActivation
 from ..nn._blocks import Block, can_bypass
 from ..quantized import QuantizedLinear
-from ..routes import force_route
 
-_GATED = OPS["gated_mlp"].function, OPS["packed_gated_mlp"].function
-_FEWEST_TOKENS_TO_FUSE = 128  # a gate, as in routes/rules.cpp
+_FEWEST_TOKENS_TO_FUSE = 128  # in our own GEMM, as in routes/rules.cpp
 
 
 def _alignment(tensor: Tensor) -> int:
@@ -48,6 +47,10 @@ class _Call(NamedTuple):
         )
         options = tuple(self.options.items())
         return self.function, layouts, options, self.backward, self.input_dtype, self.adds_input
+
+    def may_run_own_gemm(self) -> bool:
+        in_fp8 = self.options.get("fp8") or self.options.get("scaling")
+        return self.options.get("activation", "none") != "none" and not in_fp8
 
 
 def _call(
@@ -235,8 +238,8 @@ def warmup(model: nn.Module, max_tokens: int) -> list[int]:
     edges: list[int] = list(ops._bucket_edges(max_tokens))
     for call in {call.configuration(): call for call in _calls(model)}.values():
         _rehearse(call, edges)
-        if call.function in _GATED and call.options["fp8"] is None:
+        if call.may_run_own_gemm():
             # Our own GEMM may take a bucket's edge, and leave other counts in it to cuBLASLt.
-            with force_route("unfused"):
+            with switched_on("library_only"):
                 _rehearse(call, [edge for edge in edges if edge >= _FEWEST_TOKENS_TO_FUSE])
     return edges

@@ -12,8 +12,8 @@
 namespace ltmatmul::ops {
 namespace {
 
-constexpr std::array<std::string_view, 4> kSwitchNames{"batch_invariant", "autotune",
-                                                       "unmeasured_gpu", "poison"};
+constexpr auto kSwitchNames = std::to_array<std::string_view>(
+    {"batch_invariant", "autotune", "unmeasured_gpu", "poison", "library_only"});
 
 using Forced = Route Policy::*;
 

@@ -48,7 +48,7 @@ Policy current_policy();
 // A backward keeps what its forward ran under, and takes the rest from the blocks around it.
 Policy backward_policy(int64_t forward);
 
-enum class Switch : uint8_t { kBatchInvariant, kAutotune, kUnmeasuredGpu, kPoison };
+enum class Switch : uint8_t { kBatchInvariant, kAutotune, kUnmeasuredGpu, kPoison, kLibraryOnly };
 bool is_on(Switch which);
 
 }  // namespace ltmatmul::ops

@@ -52,6 +52,7 @@ using kernels::hopper::Pass;
 bool own_gemm_pays(const Context& context, Pass pass, bool has_up, const Sizes& mkn) {
   const auto [tokens, k, width] = mkn;
   if (!context.is_measured() || tokens < 128 || k < 512 || width < 512) return false;
+  if (is_on(Switch::kLibraryOnly)) return false;
   const bool forward = pass == Pass::kForward;
   const double elements = static_cast<double>(tokens) * static_cast<double>(width);
   const double flops = (forward && has_up ? 4 : 2) * elements * static_cast<double>(k);
