@@ -93,6 +93,12 @@ def test_it_yields_to_batch_invariance():
         assert "narrow" not in routes_of_training((100, 64, 2))
 
 
+def test_explain_still_shows_that_operands_were_dequantized():
+    input, weight, _ = linear_operands(100, 64, 2, torch.bfloat16, "cuda")
+    with lt.force_route("narrow", "dequantized"):
+        assert routes_in(lt.linear_fp8, input, weight) == ["dequantized"]
+
+
 class TestOnHopper:
     pytestmark = on_hopper
 

@@ -42,7 +42,7 @@ std::optional<NarrowSize> narrow_size(const Context& context, const Gemm& gemm) 
   return gemm.k() <= kernels::kMostNarrow ? NarrowSize::kK : NarrowSize::kM;
 }
 
-void run_narrow(const Context& context, const Gemm& gemm, NarrowSize size, const char* op) {
+void run_narrow(const Context& context, const Gemm& gemm, NarrowSize size, const Label& label) {
   kernels::Narrow args{.size = size,
                        .extent = {gemm.m(), gemm.n(), gemm.a.extent().dtype},
                        .k = gemm.k(),
@@ -56,8 +56,10 @@ void run_narrow(const Context& context, const Gemm& gemm, NarrowSize size, const
   args.scratch = scratch.get();
   lt::require(narrow_gemm(args, context.queue()), "the narrow GEMM");
   if (is_recording()) {
-    record({op, gemm.m(), gemm.k(), gemm.n(), gemm.a.dtype(), Route::kNarrow, false,
-            lt::info(gemm.epilogue).name});
+    // These routes say how the operands came about, which matters more to the reader.
+    const bool is_part = label.route == Route::kDequantized || label.route == Route::kLooped;
+    record({label.op, gemm.m(), gemm.k(), gemm.n(), gemm.a.dtype(),
+            is_part ? label.route : Route::kNarrow, false, lt::info(gemm.epilogue).name});
   }
 }
 

@@ -11,6 +11,7 @@ namespace ltmatmul::ops {
 // Which size our kernel would take for the narrow one. Nothing if it does not serve the GEMM.
 std::optional<kernels::NarrowSize> narrow_size(const Context& context, const Gemm& gemm);
 
-void run_narrow(const Context& context, const Gemm& gemm, kernels::NarrowSize size, const char* op);
+void run_narrow(const Context& context, const Gemm& gemm, kernels::NarrowSize size,
+                const Label& label);
 
 }  // namespace ltmatmul::ops

@@ -107,7 +107,7 @@ bool is_narrow_step(const PaddingStep& step, Route /*route*/) { return step.narr
 
 std::optional<Results> run_narrow_step(const PaddingStep& step, Route /*route*/, bool /*timed*/) {
   if (!step.narrow) return std::nullopt;
-  run_narrow(step.context, step.gemm, *step.narrow, step.label.op);
+  run_narrow(step.context, step.gemm, *step.narrow, step.label);
   return Results{step.gemm.out.owner};
 }
 
