@@ -141,12 +141,12 @@ def test_a_dequantized_weight_gradient_is_written_in_float32(scaling, sizes, dty
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
-def test_an_unfused_matmul_dequantizes_to_its_outputs_dtype(dtype):
+def test_an_unfused_matmul_dequantizes_to_a_type_of_float32s_range(dtype):
     operands = fp8_operands("bias", (48, 144, 128), ("row", "row"), "cuda", dtype=dtype)
     options = {"out_dtype": dtype, "amax": True}
     call = partial(lt.matmul_epilogue, **operands, epilogue="bias", **options)
     with lt.force_route("dequantized"):
-        assert [gemm.dtype for gemm in lt.explain(call)] == [dtype]
+        assert [gemm.dtype for gemm in lt.explain(call)] == [BF16 if dtype == BF16 else FP32]
         assert_right(call(), "bias", operands, **options)
 
 

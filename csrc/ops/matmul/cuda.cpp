@@ -88,7 +88,8 @@ class BatchedMatmul {
     gemm.a_scale = {a_scale, grain_of(a_scale, gemm.m(), gemm.k())};
     gemm.b_scale = {b_scale, grain_of(b_scale, gemm.n(), gemm.k())};
     gemm.fast_accum = args_.fast_accum;
-    gemm.dequantized_dtype = checked_.extra_dtype;
+    // An operand's real values may lie outside float16's range where the result's do not.
+    if (checked_.extra_dtype == at::kBFloat16) gemm.dequantized_dtype = at::kBFloat16;
     return gemm;
   }
 
