@@ -23,7 +23,7 @@ from .._stacked import (
     run,
     stack_keys,
 )
-from .._torch_private import is_under_fsdp, without_subclasses
+from .._torch_private import without_subclasses
 from .._unscaled import (
     THAW,
     WEIGHT_DTYPE,
@@ -34,7 +34,7 @@ from .._unscaled import (
     release,
     unwritable,
 )
-from .layer import keeping_dtypes, misfits
+from .layer import checked_weight, keeping_dtypes, misfits
 from .stacks import stored_stack, thawed_stack, widened_scale_name
 from .weights import FrozenWeight
 
@@ -91,15 +91,7 @@ class FrozenExperts(nn.Module):
             changes = changes[key] if key in changes else None  # noqa: SIM401 - a ModuleDict
             # A replica of nn.DataParallel has it as a plain attribute.
             weight = getattr(self, key) if changes is None else changes.original
-        if weight.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"the frozen FP8 {key} of {self._label()} is asked for a gradient. To train it, "
-                f"{THAW}; otherwise set its requires_grad to False"
-            )
-        if weight.dtype is not WEIGHT_DTYPE:  # FSDP's mixed precision widens it, with no loss
-            if not is_under_fsdp(self):
-                raise unwritable(self._label())
-            weight = weight.detach().to(WEIGHT_DTYPE)
+        weight = checked_weight(self, weight, key)
         if changes is None:
             return weight, scale
         # PEFT adds an adapter to a stack as a parametrization, which must get the real values.

@@ -148,15 +148,8 @@ class QuantizedLinear(nn.Linear):
         with without_subclasses():
             # A replica of nn.DataParallel has them as plain attributes.
             weight: Any = parameters["weight"] if parameters else self.weight
-            if weight.requires_grad and torch.is_grad_enabled():
-                raise RuntimeError(
-                    f"the frozen FP8 weight of {self._label()} is asked for a gradient. To train "
-                    f"it, {THAW}; otherwise set its requires_grad to False"
-                )
-            if weight.dtype is not WEIGHT_DTYPE:  # FSDP's mixed precision widens it, with no loss
-                if not is_under_fsdp(self):
-                    raise unwritable(self._label())
-                weight = weight.detach().to(WEIGHT_DTYPE)
+            if weight.requires_grad or weight.dtype is not WEIGHT_DTYPE:
+                weight = checked_weight(self, weight, "weight")
             return linear_fp8(
                 input,
                 weight,
@@ -252,6 +245,20 @@ class QuantizedLinear(nn.Linear):
         static = "" if self.input_scale is None else ", static=True"
         limit = "" if self.input_limit is None else f", input_limit={self.input_limit}"
         return f"{super().extra_repr()}, scaling={self.scaling!r}{static}{limit}"
+
+
+def checked_weight(module: Any, weight: Tensor, key: str) -> Tensor:
+    """A frozen weight that other code has changed, in its stored form. Most changes raise."""
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"the frozen FP8 {key} of {module._label()} is asked for a gradient. To train it, "
+            f"{THAW}; otherwise set its requires_grad to False"
+        )
+    if weight.dtype is WEIGHT_DTYPE:
+        return weight
+    if not is_under_fsdp(module):  # whose mixed precision widens it, with no loss
+        raise unwritable(module._label())
+    return weight.detach().to(WEIGHT_DTYPE)
 
 
 def misfits(module: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
