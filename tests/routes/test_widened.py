@@ -204,7 +204,9 @@ def test_more_than_two_billion_elements(forced):
     assert_equal(last, weight_only(operands | {"input": operands["input"][-3:]}))
 
 
-@pytest.mark.parametrize(("m", "n"), [(3, 2184), (64, 2184), (100, 2184), (200, 8200), (400, 2184)])
+@pytest.mark.parametrize(
+    ("m", "n"), [(3, 2184), (64, 2184), (100, 2184), (200, 8200), (400, 2184), (1000, 6150)]
+)
 @pytest.mark.parametrize("stored", ["row", "block"])
 def test_repeats_under_load_have_the_same_bits(forced, stored, m, n):
     operands = frozen(m, 4240, n, stored)
