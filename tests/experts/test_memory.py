@@ -1,5 +1,6 @@
 """The peak of a training step, and what must survive a backward that frees a saved tensor early."""
 
+import gc
 from functools import partial
 from itertools import accumulate
 
@@ -40,10 +41,12 @@ def peak_between_ops(step):
 
 
 def peak_on_gpu(step):
-    step()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    step()
+    with torch.autograd.set_multithreading_enabled(False):  # its thread lets go of results late
+        step()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        step()
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
