@@ -66,10 +66,29 @@ struct Operand {
   }
 };
 
-// Our GEMM gathers as it loads. The other routes for many rows need a copy.
-Operand operand_for(Route route, const Tensor& rows, const Tensor& sources, const Tensor& places) {
-  if (!sources.defined() || route == Route::kGrouped) return {dense(rows), dense(sources)};
-  return {cuda_gather_rows(rows, sources, places)};
+Operand operand_of(const Tensor& rows, const Tensor& sources, const Tensor& places, bool copies) {
+  if (sources.defined() && copies) return {cuda_gather_rows(rows, sources, places)};
+  return {dense(rows), dense(sources)};
+}
+
+// Our GEMM can gather an operand of outer products as it loads. That is slower than loading a copy,
+// and repays the copy only where the other operand is no wider.
+bool gathers_in_kernel(const OuterStep& step, Route route) {
+  const bool pays = step.args.gathers_left ? step.n >= step.k : step.k >= step.n;
+  return route == Route::kGrouped && (pays || step.context.policy().gate == route);
+}
+
+// Computes the products, or on the library's routes what those leave: zeros and biases.
+template <typename Launch, typename... Sources>
+bool try_launch(const Context& context, Route route, const Launch& launch, Sources... sources) {
+  if (route == Route::kGrouped) {
+    return was_launched(hopper::grouped_product(launch, sources..., carved_queue(context)),
+                        "the grouped GEMM");
+  }
+  lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
+                                     : kernels::complete_product(launch, context.queue()),
+              "the grouped product");
+  return true;
 }
 
 template <typename AnyStep>
@@ -186,8 +205,7 @@ Tensor real_weights(const ProductStep& step, const kernels::Groups& groups) {
 std::optional<Results> multiply_groups(const ProductStep& step, Route route, bool /*timed*/) {
   const Context& context = step.context;
   const Product& args = step.args;
-  const Operand operand = operand_for(route, args.input, args.sources, args.places);
-  const Tensor& input = operand.rows;
+  const Tensor input = operand_of(args.input, args.sources, args.places, /*copies=*/true).rows;
   Tensor out;
   if (route != Route::kGroupedMm) out = context.empty({step.groups.rows, step.n}, step.dtype);
   kernels::Groups groups = step.groups;
@@ -209,15 +227,7 @@ std::optional<Results> multiply_groups(const ProductStep& step, Route route, boo
     kernels::GroupedProduct launch = launch_of(step, input, out);
     launch.groups = groups;
     launch.weight = data_of(weight);
-    if (route == Route::kGrouped) {
-      if (!was_launched(hopper::grouped_product(launch, operand.numbered(), carved_queue(context)),
-                        "the grouped GEMM"))
-        return std::nullopt;
-    } else {
-      lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
-                                         : kernels::complete_product(launch, context.queue()),
-                  "the grouped product");
-    }
+    if (!try_launch(context, route, launch)) return std::nullopt;
   }
   return recorded(step, route, std::move(out));
 }
@@ -225,10 +235,11 @@ std::optional<Results> multiply_groups(const ProductStep& step, Route route, boo
 std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /*timed*/) {
   const Context& context = step.context;
   const Outer& args = step.args;
+  const bool copies = !gathers_in_kernel(step, route);
   const Operand left =
-      operand_for(route, args.left, args.gathers_left ? args.sources : Tensor(), args.places);
+      operand_of(args.left, args.gathers_left ? args.sources : Tensor(), args.places, copies);
   const Operand right =
-      operand_for(route, args.right, args.gathers_left ? Tensor() : args.sources, args.places);
+      operand_of(args.right, args.gathers_left ? Tensor() : args.sources, args.places, copies);
   Tensor out = route == Route::kGroupedMm
                    ? at::_grouped_mm(left.rows.t(), right.rows, step.offsets)
                    : context.empty({step.groups.count, step.n, step.k}, step.dtype);
@@ -245,16 +256,7 @@ std::optional<Results> multiply_outer(const OuterStep& step, Route route, bool /
   const kernels::OuterProducts launch{
       step.groups,         step.n,      step.k, dtype_of(out), data_of(left.rows),
       data_of(right.rows), data_of(out)};
-  if (route == Route::kGrouped) {
-    if (!was_launched(hopper::grouped_product(launch, left.numbered(), right.numbered(),
-                                              carved_queue(context)),
-                      "the grouped GEMM"))
-      return std::nullopt;
-  } else {
-    lt::require(route == Route::kTiled ? kernels::tiled_product(launch, context.queue())
-                                       : kernels::complete_product(launch, context.queue()),
-                "the grouped outer products");
-  }
+  if (!try_launch(context, route, launch, left.numbered(), right.numbered())) return std::nullopt;
   return recorded(step, route, {step.n, step.groups.rows, step.k}, step.dtype, false,
                   std::move(out));
 }

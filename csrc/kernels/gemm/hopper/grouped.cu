@@ -9,10 +9,10 @@
 // dropped; along k those lines are cleared in shared memory, so one group's NaN never reaches
 // another. Every element is summed along k in one order, wherever its row lies.
 //
-// One operand may be gathered through row numbers, which boxes cannot follow. Then four warps load,
-// each a stage of its own, and copy that operand in pieces of 16 bytes to where a box would put
-// them. Such copies reach one block, so a cluster can share only the other operand.
+// One operand of outer products may be gathered through row numbers. Then four warps load, each a
+// stage of its own. Their copies reach one block, so a cluster can share only the other operand.
 #include "kernels/experts/groups.cuh"
+#include "kernels/gemm/hopper/gather.cuh"
 #include "kernels/gemm/hopper/grouped.h"
 #include "kernels/gemm/hopper/tma.cuh"
 #include "kernels/gemm/hopper/wgmma.cuh"
@@ -48,12 +48,6 @@ enum class Gathers : uint8_t { kNothing, kA, kB };
 __host__ __device__ constexpr bool shares_b(Form form, Gathers gathers) {
   return form == Form::kOuter && gathers != Gathers::kB;
 }
-
-struct Gathered {
-  Sources sources;
-  const void* data;
-  int columns;
-};
 
 struct Grouped {
   CUtensorMap a, b;
@@ -94,66 +88,6 @@ __device__ Corner in_bands(int index, int rows, int columns) {
 __device__ int inside(int tile, int side, int size) {
   return min(tile * side, max(size - side, 0));
 }
-
-// A warp's copy of kLines gathered rows, as kPanels panels side by side. Rows from `end` on and
-// columns outside the matrix become zeros, but a run of 32 rows that starts there is not written.
-template <int kLines, int kPanels>
-class Gather {
- public:
-  __device__ Gather(const Gathered& matrix, Corner at, int end)
-      : matrix_(matrix), lines_(end - at.row), column_(at.column + lane_index() % 8 * kPiece) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const int line = 32 * run + lane_index();
-      numbers_[run] = line < lines_ ? matrix.sources.numbers[at.row + line] : -1;
-    }
-  }
-
-  // Returns when the lane's pieces have arrived, and products can read them.
-  __device__ void copy_to(uint32_t target) const {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (32 * run < lines_) start_run(target + 32 * run * kPanelRowBytes, numbers_[run]);
-    }
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    publish_box();
-  }
-
- private:
-  static constexpr int kRuns = kLines / 32;
-  static constexpr int kPiece = 8;  // elements
-
-  // Eight lanes take a line, so a copy covers four, and the swizzle repeats after two copies.
-  __device__ void start_run(uint32_t target, int number) const {
-    constexpr int kCopyBytes = 4 * kPanelRowBytes;
-    const auto row_bytes = 2 * static_cast<uint32_t>(matrix_.columns);
-    const char* first = static_cast<const char*>(matrix_.data) + 2 * int64_t{column_};
-    asm("" : "+l"(first));  // or its terms are added again for each row
-    const int known = number < matrix_.sources.rows ? number : -1;
-    int rows[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) rows[i] = __shfl_sync(~0U, known, 4 * i + lane_index() / 8);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t to = target + i / 2 * 2 * kCopyBytes +
-                          swizzled<kPanelRowBytes>(i % 2 * kCopyBytes + lane_index() * 16);
-      const char* from = first + uint64_t{row_bytes} * static_cast<uint32_t>(max(rows[i], 0));
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const bool absent = rows[i] < 0 || column_ + panel * kPanelWidth >= matrix_.columns;
-        asm volatile(
-            "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; "
-            "}" ::"r"(to + panel * kPanelBytes),
-            "l"(from + panel * kPanelRowBytes), "r"(absent ? 1 : 0)
-            : "memory");
-      }
-    }
-  }
-
-  const Gathered& matrix_;
-  int lines_, column_;
-  int numbers_[kRuns];
-};
 
 using Sums = float[kColumns / 2];
 
@@ -324,8 +258,7 @@ class GroupedBlock {
   }
 
   [[nodiscard]] __device__ static int boxes_of_a(const Tile& tile) {
-    return kForm == Form::kOuter || tile.end_row - tile.row > kProductRows ? kBoxesOfA
-                                                                           : min(kBoxesOfA, 1);
+    return kForm == Form::kOuter || tile.end_row - tile.row > kProductRows ? kBoxesOfA : 1;
   }
 
   __device__ static void expect_boxes(const Tile& tile, const Barrier& filled) {
@@ -350,7 +283,7 @@ class GroupedBlock {
     } else {
       const int matrix = tile.group - gemm_.groups.first;
 #pragma unroll 1
-      for (int i = rank(); kBoxesOfA > 0 && i < boxes_of_a(tile); i += gemm_.cluster)
+      for (int i = rank(); i < boxes_of_a(tile); i += gemm_.cluster)
         load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k},
                      filled);
       if constexpr (kForm == Form::kPlain) {
@@ -395,13 +328,10 @@ class GroupedBlock {
   }
 
   [[nodiscard]] __device__ auto gather_at(const Tile& tile, int k) const {
-    if constexpr (kForm == Form::kOuter) {
-      constexpr bool kOfA = kGathers == Gathers::kA;
-      return Gather<kDepth, (kOfA ? kPanelsOfA : kPanelsOfB)>(
-          gemm_.gathered, {tile.start + k, kOfA ? tile.row : tile.column}, tile.start + tile.depth);
-    } else {
-      return Gather<kRows, 1>(gemm_.gathered, {tile.row, k}, tile.end_row);
-    }
+    static_assert(kForm == Form::kOuter);
+    constexpr bool kOfA = kGathers == Gathers::kA;
+    return Gather<(kOfA ? kPanelsOfA : kPanelsOfB)>(
+        gemm_.gathered, {tile.start + k, kOfA ? tile.row : tile.column}, tile.start + tile.depth);
   }
 
   // Each warp goes through the stages of load_operands, and fills only its own. So it can wait for
@@ -587,15 +517,14 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 }
 
 // Of an odd number of tiles along the side where two make a cluster, one is computed twice.
-template <Form kForm, Gathers kGathers>
+template <Form kForm, Gathers kGathers = Gathers::kNothing>
 cudaError_t run(Grouped gemm, Dtype dtype, const Queue& queue) {
   constexpr bool kOuter = kForm == Form::kOuter;
   const int64_t down = kOuter ? parts_in(gemm.rows, kRows) : most_tiles(gemm.groups, kRows);
   const int64_t across = parts_in(gemm.columns, kColumns);
   const auto [paired, others] =
       shares_b(kForm, kGathers) ? std::pair(down, across) : std::pair(across, down);
-  const bool shares = (kOuter || kGathers == Gathers::kNothing) && queue.multiprocessors > 1;
-  gemm.cluster = shares && (paired % 2 == 0 || paired > 8) ? 2 : 1;
+  gemm.cluster = queue.multiprocessors > 1 && (paired % 2 == 0 || paired > 8) ? 2 : 1;
   const int64_t tiles = ceil_div(paired, gemm.cluster) * others * (kOuter ? gemm.groups.count : 1);
   if (tiles > kLargestSize) return cudaErrorInvalidConfiguration;
   const int64_t clusters = std::min<int64_t>(tiles, queue.multiprocessors / gemm.cluster);
@@ -615,29 +544,21 @@ CUtensorMap map_rows(Mapper& mapper, const void* data, Shape shape, Sources sour
   return sources.numbers == nullptr ? map_dense(mapper, data, shape) : CUtensorMap{};
 }
 
-template <Form kForm>
-cudaError_t run(const Grouped& gemm, Dtype dtype, const Queue& queue) {
-  return gemm.gathered.sources.numbers == nullptr
-             ? run<kForm, Gathers::kNothing>(gemm, dtype, queue)
-             : run<kForm, Gathers::kA>(gemm, dtype, queue);
-}
-
 }  // namespace
 
-cudaError_t grouped_product(const GroupedProduct& args, Sources input, const Queue& queue) {
+cudaError_t grouped_product(const GroupedProduct& args, const Queue& queue) {
   const Groups& groups = args.groups;
   const int64_t matrices = std::min(groups.last, groups.count) - groups.first;
   Mapper mapper;
   const Grouped gemm{
-      .a = map_rows(mapper, args.input, {groups.rows, args.k}, input),
+      .a = map_dense(mapper, args.input, {groups.rows, args.k}),
       .b = args.transposed ? map_dense(mapper, args.weight, {matrices * args.k, args.n})
                            : map_dense(mapper, args.weight, {matrices * args.n, args.k}, kColumns),
       .groups = groups,
       .columns = static_cast<int>(args.n),
       .depth = static_cast<int>(args.k),
       .bias = args.bias,
-      .out = args.out,
-      .gathered = {input, args.input, static_cast<int>(args.k)}};
+      .out = args.out};
   if (mapper.status() != cudaSuccess) return mapper.status();
   return args.transposed ? run<Form::kTransposed>(gemm, args.dtype, queue)
                          : run<Form::kPlain>(gemm, args.dtype, queue);
@@ -656,8 +577,9 @@ cudaError_t grouped_product(const OuterProducts& args, Sources left, Sources rig
                      .gathered = of_right ? Gathered{right, args.right, static_cast<int>(args.k)}
                                           : Gathered{left, args.left, static_cast<int>(args.n)}};
   if (mapper.status() != cudaSuccess) return mapper.status();
-  return of_right ? run<Form::kOuter, Gathers::kB>(gemm, args.dtype, queue)
-                  : run<Form::kOuter>(gemm, args.dtype, queue);
+  if (of_right) return run<Form::kOuter, Gathers::kB>(gemm, args.dtype, queue);
+  return left.numbers != nullptr ? run<Form::kOuter, Gathers::kA>(gemm, args.dtype, queue)
+                                 : run<Form::kOuter>(gemm, args.dtype, queue);
 }
 
 }  // namespace ltmatmul::kernels::hopper

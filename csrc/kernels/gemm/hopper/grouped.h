@@ -6,13 +6,7 @@
 
 namespace ltmatmul::kernels::hopper {
 
-// With numbers, row i of an operand is row numbers[i] of its matrix, or zeros if that is no row.
-struct Sources {
-  const int32_t* numbers = nullptr;
-  int64_t rows = 0;  // of the matrix
-};
-
-cudaError_t grouped_product(const GroupedProduct& args, Sources input, const Queue& queue);
+cudaError_t grouped_product(const GroupedProduct& args, const Queue& queue);
 
 // At most one operand has numbers.
 cudaError_t grouped_product(const OuterProducts& args, Sources left, Sources right,

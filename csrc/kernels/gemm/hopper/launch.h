@@ -17,6 +17,12 @@ struct Shape {
   int64_t rows = 0, columns = 0;
 };
 
+// With numbers, row i of an operand is row numbers[i] of its matrix, or zeros if that is no row.
+struct Sources {
+  const int32_t* numbers = nullptr;
+  int64_t rows = 0;  // of the matrix
+};
+
 // Describes matrices to the tensor memory accelerator, and remembers the first failure.
 class Mapper {
  public:
