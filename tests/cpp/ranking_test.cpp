@@ -72,6 +72,11 @@ TEST(Proposals, TilesTakeTurnsOnlyOverSeveralWaves) {
   EXPECT_EQ(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x128));
 }
 
+TEST(Proposals, ASmallGemmKeepsItsTiles) {
+  EXPECT_EQ(propose(linear(8192, 256), hopper(0)), std::nullopt);
+  EXPECT_NE(propose(linear(16384, 256), hopper(0)), std::nullopt);
+}
+
 TEST(Proposals, TheWidestTileNeedsAnUntransposedWeight) {
   Problem problem = linear(5808, 1024);  // eight full waves of it
   EXPECT_NE(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x176));
