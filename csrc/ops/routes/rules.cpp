@@ -132,9 +132,11 @@ Route hidden_gradient_route(const Context& context, const Gemm& gemm, bool align
   return large && fuses_fast(context, gemm, aligned) ? Route::kDgelu : Route::kUnfused;
 }
 
-// In forward, cuBLASLt's epilogues leave no pass to spare.
+// In forward, cuBLASLt's epilogues leave no pass to spare. In backward, the second kernel for the
+// bias gradient outweighs a small pass.
 bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tail) {
-  if (!tail.derivative && epilogue_for(tail)) return false;
+  if (tail.derivative ? gemm.m() * gemm.n() < 1 << 23 : epilogue_for(tail).has_value())
+    return false;
   return own_gemm_pays(context, tail.derivative ? Pass::kBackward : Pass::kForward,
                        /*has_up=*/false, {gemm.m(), gemm.k(), gemm.n()});
 }
@@ -154,7 +156,7 @@ Route gated_backward_route(const Context& context, const Sizes& mkn) {
 }
 
 Route weight_only_route(const Context& context, const WeightOnlyCase& call) {
-  if (call.widens && context.is_measured() && widening_pays(call.mkn)) return Route::kWidened;
+  if (call.widens && context.is_measured() && widening_pays(call)) return Route::kWidened;
   const bool few = call.mkn[0] <= kMostTokensForWeightOnly;
   return call.decodes && few ? Route::kWeightOnly : Route::kDequantized;
 }

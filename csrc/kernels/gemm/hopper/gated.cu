@@ -234,8 +234,8 @@ cudaError_t run(Pass pass, bool has_up, const Args& args, const Queue& queue) {
 
 }  // namespace
 
-// Fitted to an H100. The narrow tile and single blocks load more for each product. Backward's
-// epilogue is the longer one, and a wide tile's is not all hidden under short sums.
+// Fitted to an H100. The narrow tile and single blocks load more for each product. A gate's forward
+// has the shortest epilogue. In a wide tile, the others are not all hidden under short sums.
 Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& queue) {
   constexpr double kMicrosecondsPerColumnAndTerm = 4.5e-5;
   const bool forward = pass == Pass::kForward;
@@ -245,7 +245,7 @@ Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& 
       const int64_t tiles = ceil_div(ceil_div(hidden.rows, kTileRows), cluster) *
                             ceil_div(hidden.columns, forward && has_up ? columns / 2 : columns);
       const int64_t waves = ceil_div(tiles, std::max(1, queue.multiprocessors / cluster));
-      const int64_t terms = k + (!forward && columns == kWideTile ? 128 : 0);
+      const int64_t terms = k + (columns == kWideTile && !(forward && has_up) ? 128 : 0);
       const double slowdown = (columns == kWideTile ? 1 : 1.1) * (cluster == 2 ? 1 : 1.12);
       const double products =
           static_cast<double>(waves * terms) * slowdown * kMicrosecondsPerColumnAndTerm;
