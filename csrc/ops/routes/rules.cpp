@@ -111,10 +111,17 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
 }
 
 // Only where a layer's width is the narrow size. For a few tokens cuBLASLt has good kernels.
+// With over two outputs our kernels wait for their arithmetic, and tensor cores win on large
+// layers.
 bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size) {
-  if (!context.is_measured()) return false;
-  if (gemm.tokens == Tokens::kInner) return gemm.m() <= kernels::kMostNarrow;
-  return size != kernels::NarrowSize::kM;
+  const bool of_width = gemm.tokens == Tokens::kInner ? gemm.m() <= kernels::kMostNarrow
+                                                      : size != kernels::NarrowSize::kM;
+  if (!context.is_measured() || !of_width) return false;
+  const int64_t outputs = std::min({gemm.m(), gemm.k(), gemm.n()});
+  const int64_t elements = gemm.m() * gemm.k() * gemm.n() / outputs;
+  const bool has_tensor_cores = is_16_bit(gemm.a.dtype()) || uses_tf32(gemm.a.dtype());
+  const bool small = elements <= (size == kernels::NarrowSize::kN ? 1 << 22 : 1 << 21);
+  return outputs <= 2 || small || !has_tensor_cores;
 }
 
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
