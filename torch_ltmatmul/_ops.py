@@ -212,6 +212,7 @@ PRIVATE_OPS: dict[str, Formula | None] = {
     "_gated_backward": _forward_flops,
     "_gemm_fp8": _fp8_flops,
     "_weight_only_linear": _forward_flops,
+    "_weight_only_backward": _product_flops,
     "_head_loss": _head_flops,
     "_lora_block": _lora_block_flops,
     "_lora_product": _product_flops,

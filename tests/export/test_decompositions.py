@@ -176,6 +176,8 @@ def test_the_pointwise_ops(activation):
 
 def test_weight_only_step():
     assert compared(ops._weight_only_linear, make(3, K), *lt.quantize(make(N, K), "row"), make(N))
+    weight = lt.quantize(make(N, K), "row")
+    assert compared(ops._weight_only_backward, make(3, N), *weight, make(3, K), 0)
 
 
 EPILOGUES = [

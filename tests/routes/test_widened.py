@@ -1,6 +1,7 @@
 """The route that widens FP8 weights inside our Hopper GEMM."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -23,8 +24,10 @@ from tests.support.oracle import (
     integers,
     linear_operands,
     name_of,
+    randn,
     stock_linear,
 )
+from torch_ltmatmul._library import ops
 from torch_ltmatmul.testing import unmeasured_gpu
 
 pytestmark = on_hopper
@@ -51,6 +54,19 @@ def weight_only(operands):
     return lt.linear_fp8(**operands, scaling="weight_only")
 
 
+def passed_back(grad, operands, addend=None):
+    return ops._weight_only_backward(grad, operands["weight"], operands["weight_scale"], addend, 0)
+
+
+def whole_weight(n, k, stored):
+    """With scales that are powers of two. Also gives the real values."""
+    weight = integers(n, k, dtype=FP32, device="cuda")
+    shape = {"tensor": (1,), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[stored]
+    scale = 2 ** integers(*shape, dtype=FP32, device="cuda")
+    exact = weight.double() * spread(scale, weight.shape)
+    return {"weight": weight.to(E4M3), "weight_scale": scale}, exact
+
+
 @each_stored
 @each_half
 @pytest.mark.parametrize(
@@ -64,14 +80,64 @@ def test_whole_numbers_are_exact_at_every_edge(route, stored, dtype, m):
     widths = [(272, 2), (272, 127), (1040, 4098), (1040, 4096), (4240, 8200), (4240, 17160)]
     for k, n in lengths + widths:
         make = partial(integers, dtype=dtype, device="cuda")
-        input, weight, bias = make(m, k, bound=1), make(n, k), make(n)
-        shape = {"tensor": (1,), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[stored]
-        scale = 2 ** integers(*shape, dtype=FP32, device="cuda")
-        exact = input.double() @ (weight.double() * spread(scale, weight.shape)).T + bias
-        operands = {"input": input, "weight": weight.to(E4M3), "bias": bias, "weight_scale": scale}
+        operands, weight = whole_weight(n, k, stored)
+        operands |= {"input": make(m, k, bound=1), "bias": make(n)}
+        exact = operands["input"].double() @ weight.T + operands["bias"]
         with lt.force_route(route):
             assert routes_in(weight_only, operands) == [route]
             assert_equal(weight_only(operands), exact.to(dtype))
+
+
+@each_stored
+@each_half
+@pytest.mark.parametrize("m", [1, 17, 33, 65, 129, 200, 256, 701])
+def test_whole_gradients_are_exact_at_every_edge(forced, stored, dtype, m):
+    lengths = [(n, 144) for n in (8, 136, 520, 1304, 4232, 35080)]
+    for n, k in [*lengths, (264, 16), (1040, 4096), (4232, 8208), (1032, 17168)]:
+        make = partial(integers, dtype=dtype, device="cuda")
+        operands, weight = whole_weight(n, k, stored)
+        grad, addend = make(m, n, bound=1), make(m, k)
+        exact = grad.double() @ weight
+        assert routes_in(passed_back, grad, operands) == ["widened"]
+        assert_equal(passed_back(grad, operands), exact.to(dtype))
+        assert_equal(passed_back(grad, operands, addend), (exact + addend).to(dtype))
+
+
+@each_stored
+@each_half
+def test_a_gradient_meets_the_weights_of_a_dequantised_copy(forced, stored, dtype):
+    operands = frozen(1, 272, 392, stored, dtype)
+    copy = lt.dequantize(operands["weight"], operands["weight_scale"], dtype)
+    assert_equal(passed_back(torch.eye(392, dtype=dtype, device="cuda"), operands), copy)
+
+
+@each_stored
+def test_a_gradient_and_its_addend_may_have_any_layout(forced, stored):
+    operands = frozen(70, 272, 144, stored)
+    grad, addend = randn(70, 144, dtype=BF16, device="cuda"), operands["input"]
+    expected = passed_back(grad, operands, addend)
+    for layout in LAYOUTS.values():
+        assert_equal(passed_back(layout(grad), operands, layout(addend)), expected)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block", "weight_only"])
+def test_it_is_the_default_for_an_input_gradient_and_follows_its_forward(scaling):
+    operands = frozen(300, 2048, 2048, "block" if scaling == "block" else "row")
+    check_linear(operands, scaling, exact_input=scaling == "weight_only")
+    operands["input"].requires_grad_()
+    for setting, route in (
+        (nullcontext, "widened"),
+        (lt.batch_invariant, "plain"),
+        (partial(lt.force_route, "dequantized"), "plain"),
+    ):
+        with setting():
+            out = lt.linear_fp8(**operands, scaling=scaling)
+        assert routes_in(out.backward, out.detach()) == [route]
+
+
+def test_a_gradient_of_unaligned_rows_takes_a_copy(forced):
+    grad = randn(5, 44, dtype=BF16, device="cuda")
+    assert "widened" not in routes_in(passed_back, grad, frozen(5, 64, 44, "row"))
 
 
 @each_stored
@@ -191,6 +257,7 @@ def test_a_kernel_that_starts_early_waits_for_its_operands(route, m, stored):
 
     def step(input):
         yield (out := weight_only({"input": input, "weight": data, "weight_scale": scale}))
+        yield (out := passed_back(out, {"weight": data, "weight_scale": scale}, out))
         yield lt.linear_fp8(out, weight, scaling="weight_only")  # it first casts the weight
 
     with lt.force_route(route):
@@ -209,5 +276,9 @@ def test_more_than_two_billion_elements(forced):
 )
 @pytest.mark.parametrize("stored", ["row", "block"])
 def test_repeats_under_load_have_the_same_bits(forced, stored, m, n):
-    operands = frozen(m, 4240, n, stored)
-    assert count_changed_repeats(lambda: [weight_only(operands)], 2500) == 0
+    operands, back = frozen(m, 4240, n, stored), frozen(m, n // 16 * 16, 4240, stored)
+
+    def both():
+        return weight_only(operands), passed_back(operands["input"], back, back["input"])
+
+    assert count_changed_repeats(both, 2000) == 0

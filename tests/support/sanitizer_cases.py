@@ -112,7 +112,8 @@ def narrow(device):
 
 
 def widening(device):
-    shapes = ((1, 16, 1), (17, 1040, 133), (33, 2064, 128), (65, 784, 70), (260, 528, 136))
+    shapes = ((1, 16, 1), (3, 16, 8), (17, 1040, 133), (33, 2064, 128), (65, 784, 72))
+    shapes += ((260, 528, 136),)
     shapes += ((260, 528, 8200), (256, 272, 16384)) * (device == "cuda")  # the two widest tiles
     for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
         input, weight = matrix((m, k, 0, 0), dtype, device), matrix((n, k, 16, 0), E4M3, device)
@@ -120,6 +121,9 @@ def widening(device):
             scale, bias = torch.ones(scale_shape).to(device), vector(n, dtype, device)
             with lt.force_route("widened"):
                 yield ops._weight_only_linear(input, weight, scale, bias)
+                if n % 8 == 0:
+                    grad = matrix((m, n, 0, 0), dtype, device)
+                    yield ops._weight_only_backward(grad, weight, scale, input, 0)
 
 
 def gates(device):

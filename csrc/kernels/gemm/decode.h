@@ -15,6 +15,11 @@ struct Decode {
   void* bias = nullptr;
   Rows out;
 
+  // Only for the widening GEMM: out = input @ (weight * scales) + addend, as in an input's
+  // gradient. Then the output's width must be a multiple of 16, and k of 8.
+  bool transposed = false;
+  Rows addend;
+
   [[nodiscard]] bool has_block_scales() const { return scales.row_shift != 0; }
 };
 cudaError_t decode(const Decode& args, const Queue& queue);

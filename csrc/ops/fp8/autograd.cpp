@@ -63,12 +63,18 @@ struct Fp8WeightFunction : torch::autograd::Function<Fp8WeightFunction> {
     const auto settings = std::bit_cast<Fp8Settings>(ctx->saved_data["settings"].toInt());
     TORCH_CHECK(!at::GradMode::is_enabled() || !saved[1].requires_grad(),
                 "an FP8 layer that trains its weight has no double backward (create_graph=True)");
-    Tensor weight;
+    const bool composed = needs_composition(grads);
+    Tensor weight;  // only where the input's gradient must be differentiable
+    Tensor through_weight;
     if (memo.wants_input()) {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      const auto [data, scale] = cast_weight(saved[1], saved[2], settings).straight;
-      weight = call::dequantize(data, scale, settings.out_dtype)
-                   .narrow_symint(1, 0, saved[1].sym_size(1));
+      const auto [data, scale] = stored_weight(saved[1], saved[2], settings);
+      if (composed) {
+        weight = call::dequantize(data, scale, settings.out_dtype);
+      } else {
+        through_weight =
+            call::weight_only_backward(copied_in_graph(grads[0]), data, scale, {}, memo.policy());
+      }
     }
     const bool mixed =
         memo.parameter_dtype() != settings.out_dtype && memo.parameter_dtype() != at::kFloat;
@@ -76,8 +82,8 @@ struct Fp8WeightFunction : torch::autograd::Function<Fp8WeightFunction> {
         layer_backward({.grad = grads[0],
                         .input = saved[0].defined() ? saved[0].to(settings.out_dtype) : Tensor(),
                         .weight = weight},
-                       memo, mixed || needs_composition(grads));
-    return {grad_input, grad_weight, grad_bias, {}, {}};
+                       memo, mixed || composed);
+    return {composed ? grad_input : through_weight, grad_weight, grad_bias, {}, {}};
   }
 };
 

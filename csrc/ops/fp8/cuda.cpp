@@ -1,6 +1,7 @@
 // The CUDA kernels of the FP8 ops.
 #include <torch/library.h>
 
+#include <bit>
 #include <span>
 
 #include "lt/error.h"
@@ -99,10 +100,11 @@ TensorPair cuda_gemm(const Fp8Gemm& args) {
 }
 
 // The form of both kernels follows the number of tokens, so they promise no batch invariance.
-WeightOnlyCase case_of(const Context& context, const Tensor& input, const Quantized& weight) {
+WeightOnlyCase case_of(const Context& context, const Tensor& input, const Quantized& weight,
+                       bool backward = false) {
   const bool may_vary = !context.policy().batch_invariant;
-  return {{rows_of(input).expect_int(), weight.data.size(1), weight.data.size(0)},
-          may_vary && can_decode(input, weight),
+  return {{rows_of(input).expect_int(), input.size(-1), weight.data.size(backward ? 1 : 0)},
+          may_vary && !backward && can_decode(input, weight),
           may_vary && can_widen(context, input, weight),
           grain_of(weight) == Grain::k128x128};
 }
@@ -111,7 +113,7 @@ struct WeightOnlyStep {
   const Context& context;
   const Tensor& input;
   const Quantized& weight;
-  const MaybeTensor& bias;
+  const DecodeTail& tail;
   const WeightOnlyCase& call;
 };
 
@@ -120,15 +122,17 @@ bool supports_kernel(const WeightOnlyStep& step, Route route) {
 }
 
 std::optional<Results> decode(const WeightOnlyStep& step, Route route, bool /*timed*/) {
-  auto out = run_decode(step.context, route, step.input, step.weight, or_undefined(step.bias));
+  auto out = run_decode(step.context, route, step.input, step.weight, step.tail);
   return out ? std::optional(Results{std::move(*out)}) : std::nullopt;
 }
 
 std::optional<Results> dequantize_first(const WeightOnlyStep& step, Route /*route*/,
                                         bool /*timed*/) {
-  const Matrix weight = dequantized(step.context, matrix_of(step.weight.data, Order::kRowMajor),
-                                    step.weight.scale, step.input.scalar_type());
-  return Results{call::linear(step.input, weight.owner, step.bias)};
+  const auto& [data, scale] = step.weight;
+  return Results{step.tail.backward
+                     ? dequantizing_backward(step.input, data, scale, or_nullopt(step.tail.addend),
+                                             std::bit_cast<int64_t>(step.context.policy()))
+                     : dequantizing_linear(step.input, data, scale, or_nullopt(step.tail.bias))};
 }
 
 constexpr auto kWeightOnlyRoutes = std::to_array<RouteRow<WeightOnlyStep>>({
@@ -137,16 +141,26 @@ constexpr auto kWeightOnlyRoutes = std::to_array<RouteRow<WeightOnlyStep>>({
     {Route::kWidened, supports_kernel, decode},
 });
 
-Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor& scale,
-                        const MaybeTensor& bias) {
-  const Context context(input.device());
-  const Quantized quantized{weight, scale};
-  const WeightOnlyCase call = case_of(context, input, quantized);
+Tensor run_weight_only(const Context& context, const Tensor& input, const Quantized& weight,
+                       const DecodeTail& tail) {
+  const WeightOnlyCase call = case_of(context, input, weight, tail.backward);
+  const bool adds = tail.bias.defined() || tail.addend.defined();
   return std::move(run_step(
-      kWeightOnlyRoutes, {context, input, quantized, bias, call},
+      kWeightOnlyRoutes, {context, input, weight, tail, call},
       {weight_only_route(context, call), context.policy().fp8,
        key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(), Activation::kNone,
-              {bias.has_value(), call.decodes, call.block_scales})})[0]);
+              {tail.backward, adds, call.decodes, call.block_scales})})[0]);
+}
+
+Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor& scale,
+                        const MaybeTensor& bias) {
+  return run_weight_only(Context(input.device()), input, {weight, scale}, {or_undefined(bias)});
+}
+
+Tensor cuda_weight_only_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
+                                 const MaybeTensor& addend, int64_t policy) {
+  return run_weight_only(Context(grad.device(), backward_policy(policy)), grad, {weight, scale},
+                         {.backward = true, .addend = or_undefined(addend)});
 }
 
 bool leaves_input_unquantized(const CheckedLinearFp8& checked) {
@@ -176,6 +190,7 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, CUDA, m) {
   m.impl("_gemm_fp8", gemm_fp8_op<cuda_gemm>);
   m.impl("_dequantize_rows", cuda_dequantize);
   m.impl("_weight_only_linear", cuda_weight_only);
+  m.impl("_weight_only_backward", cuda_weight_only_backward);
 }
 
 }  // namespace ltmatmul::ops

@@ -23,11 +23,6 @@ TensorPair stock_gemm(const Fp8Gemm& gemm) {
   return {out.to(gemm.dtype).contiguous(), gemm.keep_pre ? pre.to(gemm.dtype) : Tensor()};
 }
 
-Tensor dequantizing_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
-                           const MaybeTensor& bias) {
-  return call::linear(input, call::dequantize(weight, scale, input.scalar_type()), bias);
-}
-
 TensorPair meta_gemm(const Fp8Gemm& gemm) {
   const Tensor out = new_empty(gemm.a.data, gemm.sizes, gemm.dtype);
   return {out, gemm.keep_pre ? new_empty(out, gemm.sizes, gemm.dtype) : Tensor()};
@@ -38,6 +33,19 @@ Tensor meta_dequantize(const Tensor& data, const Tensor& /*scale*/, ScalarType d
 }
 
 }  // namespace
+
+Tensor dequantizing_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
+                           const MaybeTensor& bias) {
+  return call::linear(input, call::dequantize(weight, scale, input.scalar_type()), bias);
+}
+
+Tensor dequantizing_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
+                             const MaybeTensor& addend, int64_t policy) {
+  const ScalarType dtype = grad.scalar_type();
+  return std::get<0>(call::linear_backward(grad, {}, call::dequantize(weight, scale, dtype), {},
+                                           "none", /*bias_grad=*/false, dtype, {}, addend,
+                                           /*transposed=*/false, policy));
+}
 
 namespace call {
 
@@ -58,6 +66,12 @@ Tensor weight_only_linear(const Tensor& input, const Tensor& weight, const Tenso
   return op_like<weight_only_linear>("_weight_only_linear").call(input, weight, scale, bias);
 }
 
+Tensor weight_only_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
+                            const MaybeTensor& addend, int64_t policy) {
+  return op_like<weight_only_backward>("_weight_only_backward")
+      .call(grad, weight, scale, addend, policy);
+}
+
 }  // namespace call
 
 TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
@@ -69,6 +83,9 @@ TORCH_LIBRARY_FRAGMENT(torch_ltmatmul, m) {
   define(m, "_dequantize_rows(Tensor data, Tensor scale, ScalarType dtype) -> Tensor");
   define(m,
          "_weight_only_linear(Tensor input, Tensor weight, Tensor scale, Tensor? bias) -> Tensor");
+  define(m,
+         "_weight_only_backward(Tensor grad, Tensor weight, Tensor scale, Tensor? addend, "
+         "int policy) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CPU, m) {
@@ -83,6 +100,7 @@ TORCH_LIBRARY_IMPL(torch_ltmatmul, Meta, m) {
 
 TORCH_LIBRARY_IMPL(torch_ltmatmul, CompositeExplicitAutograd, m) {
   m.impl("_weight_only_linear", dequantizing_linear);
+  m.impl("_weight_only_backward", dequantizing_backward);
 }
 
 }  // namespace ltmatmul::ops

@@ -59,6 +59,16 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, ScalarType dtype);
 Tensor weight_only_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
                           const MaybeTensor& bias);
 
+// grad @ dequantize(weight) + addend, under the policy of the layer's forward.
+Tensor weight_only_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
+                            const MaybeTensor& addend, int64_t policy);
+
 }  // namespace call
+
+// Those two, by a copy of the weight in the other operand's dtype.
+Tensor dequantizing_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
+                           const MaybeTensor& bias);
+Tensor dequantizing_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
+                             const MaybeTensor& addend, int64_t policy);
 
 }  // namespace ltmatmul::ops

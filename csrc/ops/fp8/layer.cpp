@@ -123,6 +123,13 @@ CastResult cast_weight(const Tensor& weight, const Tensor& scale, const Fp8Setti
                                  .straight_scale = scale})[0];
 }
 
+Quantized stored_weight(const Tensor& weight, const Tensor& scale, const Fp8Settings& settings) {
+  Quantized stored = cast_weight(weight, scale, settings).straight;
+  const c10::SymInt k = weight.sym_size(1);
+  if (stored.data.sym_size(1) != k) stored.data = stored.data.narrow_symint(1, 0, k);
+  return stored;
+}
+
 Fp8Gemm forward_gemm(const Tensor& like, const CastResult& input, const Layer& layer,
                      const Tensor& weight_scale, const Fp8Settings& settings, KeptLayer* kept,
                      bool passes_back) {

@@ -50,6 +50,9 @@ struct KeptLayer {
 CastResult cast_weight(const Tensor& weight, const Tensor& scale, const Fp8Settings& settings,
                        bool for_backward = false);
 
+// The same without padding, for a product with an operand that stays as it is.
+Quantized stored_weight(const Tensor& weight, const Tensor& scale, const Fp8Settings& settings);
+
 // The grain of a given scale, or else `dynamic`.
 Grain given_or(Grain dynamic, const Tensor& scale, const Tensor& operand);
 

@@ -85,8 +85,7 @@ Tensor quantized_forward(const CheckedLinearFp8& checked, KeptLayer* kept, CastR
 
 Tensor weight_only_forward(const CheckedLinearFp8& checked) {
   const auto& [input, layer, residual, settings, input_scale, weight_scale] = checked;
-  auto [data, scale] = cast_weight(layer.weight, weight_scale, settings).straight;
-  if (data.sym_size(1) != input.sym_size(-1)) data = data.narrow_symint(1, 0, input.sym_size(-1));
+  const auto [data, scale] = stored_weight(layer.weight, weight_scale, settings);
   const ScalarType wide = c10::promoteTypes(input.scalar_type(), settings.out_dtype);
   Tensor out = call::weight_only_linear(as_dtype(input, wide), data, scale,
                                         or_nullopt(as_dtype(or_undefined(layer.bias), wide)));

@@ -32,18 +32,23 @@ bool can_widen(const Context& context, const Tensor& input, const Quantized& wei
   const Tensor& data = weight.data;
   if (!kernels::hopper::is_available(context.queue()) || !can_decode(input, weight)) return false;
   if (input.numel() == 0 || data.numel() == 0 || data.stride(0) < data.size(1)) return false;
-  const int64_t largest = std::max({input.numel() / data.size(1), data.size(0), data.stride(0)});
-  return largest <= kernels::hopper::kLargestSize;
+  const int64_t terms = input.size(-1);
+  const int64_t largest = std::max({input.numel() / terms, data.size(0), data.stride(0)});
+  return terms % 8 == 0 && largest <= kernels::hopper::kLargestSize;
 }
 
 std::optional<Tensor> run_decode(const Context& context, Route route, const Tensor& input,
-                                 const Quantized& weight, const Tensor& bias) {
+                                 const Quantized& weight, const DecodeTail& tail) {
   const Tensor& data = weight.data;
-  const Matrix given = matrix_of(input, Order::kRowMajor);
-  const Matrix rows = resized(context, given, given.rows, given.columns);
-  const Matrix vector = matrix_of(bias, Order::kRowMajor);
+  const auto aligned = [&](const Tensor& tensor) {
+    const Matrix given = matrix_of(tensor, Order::kRowMajor);
+    return resized(context, given, given.rows, given.columns);
+  };
+  const Matrix rows = aligned(input);
+  const Matrix addend = aligned(tail.addend);
+  const Matrix vector = matrix_of(tail.bias, Order::kRowMajor);
   at::DimVector sizes(input.sizes());
-  sizes.back() = data.size(0);
+  sizes.back() = data.size(tail.backward ? 1 : 0);
   Matrix out = matrix_of(context.empty(sizes, input.scalar_type()));
   const kernels::Decode args{.extent = out.extent(),
                              .k = rows.columns,
@@ -51,7 +56,9 @@ std::optional<Tensor> run_decode(const Context& context, Route route, const Tens
                              .weight = {const_cast<void*>(data.const_data_ptr()), data.stride(0)},
                              .scales = scales_of(weight.scale, grain_of(weight)),
                              .bias = vector.data(),
-                             .out = out.as_rows()};
+                             .out = out.as_rows(),
+                             .transposed = tail.backward,
+                             .addend = addend.as_rows()};
   if (route == Route::kWeightOnly) {
     lt::require(kernels::decode(args, context.queue()), "the weight-only kernel");
   } else if (!was_launched(kernels::hopper::widening_gemm(args, may_split(input.scalar_type()),
@@ -60,8 +67,8 @@ std::optional<Tensor> run_decode(const Context& context, Route route, const Tens
     return std::nullopt;
   }
   if (is_recording()) {
-    record({"forward", rows.rows, rows.columns, out.columns, data.scalar_type(), route, false,
-            vector ? "bias" : "none"});
+    record({tail.backward ? "grad_input" : "forward", rows.rows, rows.columns, out.columns,
+            data.scalar_type(), route, false, vector ? "bias" : "none"});
   }
   return std::move(out.owner);
 }

@@ -14,9 +14,16 @@ bool may_split(ScalarType dtype);
 bool can_decode(const Tensor& input, const Quantized& weight);
 bool can_widen(const Context& context, const Tensor& input, const Quantized& weight);
 
-// input @ dequantize(weight).T + bias, by Route::kWeightOnly or Route::kWidened. Nothing if the GPU
-// has no room for the kernel.
+// Forward is input @ dequantize(weight).T + bias. Backward is input @ dequantize(weight) + addend,
+// which only Route::kWidened computes.
+struct DecodeTail {
+  Tensor bias;
+  bool backward = false;
+  Tensor addend;
+};
+
+// By Route::kWeightOnly or Route::kWidened. Nothing if the GPU has no room for the kernel.
 std::optional<Tensor> run_decode(const Context& context, Route route, const Tensor& input,
-                                 const Quantized& weight, const Tensor& bias);
+                                 const Quantized& weight, const DecodeTail& tail);
 
 }  // namespace ltmatmul::ops

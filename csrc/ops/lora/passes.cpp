@@ -224,15 +224,14 @@ class Pass {
   [[nodiscard]] Tensor through_base(LayerSlot slot, const Tensor& grad,
                                     const Tensor& addend) const {
     const AdaptedLayer& layer = call_.layers[slot];
-    Tensor weight = layer.weight;
+    const Tensor& weight = layer.weight;
     if (layer.in_fp8()) {
       const Fp8Settings settings = settings_for(grad, kBaseScalings.at(layer.scaling), "none");
-      const c10::SymInt k = weight.sym_size(1);
       if (!is_fp8(weight.scalar_type()) && settings.input != Grain::kNone) {
         return std::get<0>(call::gemm_fp8(
             {.a = call::cast_fp8(grad, {.straight = settings.input})[0].straight,
              .b = call::cast_fp8(weight, {.transposed = settings.weight})[0].transposed,
-             .sizes = with_last_size(grad, k),
+             .sizes = with_last_size(grad, weight.sym_size(1)),
              .depth = weight.sym_size(0),
              .dtype = settings.out_dtype,
              .role = Role::kGradInput,
@@ -240,8 +239,8 @@ class Pass {
              .residual = addend}));
       }
       const Tensor given = checked_scale("weight_scale", or_undefined(layer.weight_scale), weight);
-      const auto [data, scale] = cast_weight(weight, given, settings).straight;
-      weight = call::dequantize(data, scale, settings.out_dtype).narrow_symint(1, 0, k);
+      const auto [data, scale] = stored_weight(weight, given, settings);
+      return call::weight_only_backward(grad, data, scale, or_nullopt(addend), policy_);
     }
     return call::lora_product({Role::kGradInput, grad, weight, 1, addend, false, policy_});
   }

@@ -67,13 +67,13 @@ Route gated_route(const Context& context, Pass pass, const Sizes& mkn) {
   return own_gemm_pays(context, pass, /*has_up=*/true, mkn) ? Route::kFusedGate : Route::kUnfused;
 }
 
-bool widening_pays(const Sizes& mkn) {
-  const auto [tokens, k, n] = mkn;
+bool widening_pays(const WeightOnlyCase& call) {
+  const auto [tokens, k, n] = call.mkn;
   // With many tokens or a small weight, a dequantised copy costs less than our slower products.
   if (tokens > std::min<int64_t>(2048, k / 2) || n < 512 || k * n < 1 << 21) return false;
   // The weight-only kernel starts sooner. But it reads the weight again for each 16 tokens, and
   // few outputs give it too few blocks.
-  if (tokens > kMostTokensForWeightOnly || (n <= 2048 && k >= 4096)) return true;
+  if (!call.decodes || tokens > kMostTokensForWeightOnly || (n <= 2048 && k >= 4096)) return true;
   return tokens > 8 && ceil_div(tokens, 16) * k * n >= 3 << 22;
 }
 

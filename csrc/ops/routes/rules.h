@@ -40,8 +40,8 @@ using Sizes = std::array<int64_t, 3>;
 Route gated_forward_route(const Context& context, const Sizes& mkn);
 Route gated_backward_route(const Context& context, const Sizes& mkn);
 
-// For an FP8 weight against an input that stays as it is. The first two flags say which of our two
-// kernels can read the operands.
+// For an FP8 weight against an input or a gradient that stays as it is. The first two flags say
+// which of our two kernels can read the operands.
 struct WeightOnlyCase {
   Sizes mkn;
   bool decodes, widens;
