@@ -105,4 +105,5 @@ class TestOnHopper:
     def test_a_head_takes_it_and_a_few_tokens_do_not(self):
         assert routes_of_training((1188, 5120, 1)) == ["narrow"] * 3
         assert "narrow" not in routes_of_training((1188, 5120, 8))
+        assert "narrow" not in routes_of_training((8192, 4096, 4))
         assert "narrow" not in routes_of_training((3, 1024, 1024))

@@ -111,8 +111,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
 }
 
 // Only where a layer's width is the narrow size. For a few tokens cuBLASLt has good kernels.
-// With over two outputs our kernels wait for their arithmetic, and tensor cores win on large
-// layers.
+// With over two outputs our kernels wait for their arithmetic, and lose on large layers.
 bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size) {
   const bool of_width = gemm.tokens == Tokens::kInner ? gemm.m() <= kernels::kMostNarrow
                                                       : size != kernels::NarrowSize::kM;
@@ -120,8 +119,9 @@ bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::Narro
   const int64_t outputs = std::min({gemm.m(), gemm.k(), gemm.n()});
   const int64_t elements = gemm.m() * gemm.k() * gemm.n() / outputs;
   const bool has_tensor_cores = is_16_bit(gemm.a.dtype()) || uses_tf32(gemm.a.dtype());
-  const bool small = elements <= (size == kernels::NarrowSize::kN ? 1 << 22 : 1 << 21);
-  return outputs <= 2 || small || !has_tensor_cores;
+  if (outputs <= 2 || !has_tensor_cores) return true;
+  if (size == kernels::NarrowSize::kN) return elements <= 1 << 24;
+  return elements <= (outputs <= 4 ? 1 << 23 : 1 << 21);
 }
 
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
