@@ -106,7 +106,8 @@ WeightOnlyCase case_of(const Context& context, const Tensor& input, const Quanti
   return {{rows_of(input).expect_int(), input.size(-1), weight.data.size(backward ? 1 : 0)},
           may_vary && !backward && can_decode(input, weight),
           may_vary && can_widen(context, input, weight),
-          grain_of(weight) == Grain::k128x128};
+          grain_of(weight) == Grain::k128x128,
+          backward};
 }
 
 struct WeightOnlyStep {
@@ -149,7 +150,7 @@ Tensor run_weight_only(const Context& context, const Tensor& input, const Quanti
       kWeightOnlyRoutes, {context, input, weight, tail, call},
       {weight_only_route(context, call), context.policy().fp8,
        key_of(context, StepKind::kWeightOnly, call.mkn, input.scalar_type(), Activation::kNone,
-              {tail.backward, adds, call.decodes, call.block_scales})})[0]);
+              {call.backward, adds, call.decodes, call.block_scales})})[0]);
 }
 
 Tensor cuda_weight_only(const Tensor& input, const Tensor& weight, const Tensor& scale,

@@ -71,9 +71,11 @@ bool widening_pays(const WeightOnlyCase& call) {
   const auto [tokens, k, n] = call.mkn;
   // With many tokens or a small weight, a dequantised copy costs less than our slower products.
   if (tokens > std::min<int64_t>(2048, k / 2) || n < 512 || k * n < 1 << 21) return false;
+  // A transposed weight takes longer to widen.
+  if (call.backward) return tokens <= std::min({int64_t{1024}, k / 4, n / 4});
   // The weight-only kernel starts sooner. But it reads the weight again for each 16 tokens, and
   // few outputs give it too few blocks.
-  if (!call.decodes || tokens > kMostTokensForWeightOnly || (n <= 2048 && k >= 4096)) return true;
+  if (tokens > kMostTokensForWeightOnly || (n <= 2048 && k >= 4096)) return true;
   return tokens > 8 && ceil_div(tokens, 16) * k * n >= 3 << 22;
 }
 

@@ -45,7 +45,7 @@ Route gated_backward_route(const Context& context, const Sizes& mkn);
 struct WeightOnlyCase {
   Sizes mkn;
   bool decodes, widens;
-  bool block_scales;
+  bool block_scales, backward;
 };
 Route weight_only_route(const Context& context, const WeightOnlyCase& call);
 
