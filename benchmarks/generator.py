@@ -5,8 +5,6 @@ with `mode="reduce-overhead"`. Each call makes a new cache, and has to record a 
 that lies at new addresses. All of this is left at its defaults.
 """
 
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -32,12 +30,6 @@ def _twins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(layer.parameters(), first.parameters(), strict=True)
 
 
-def _wait_for_the_gpu() -> None:
-    """If `LTMATMUL_WAIT_FOR` names a file, other work has the GPU until that file exists."""
-    while (path := os.environ.get("LTMATMUL_WAIT_FOR")) and not Path(path).exists():
-        time.sleep(0.1)
-
-
 class Generator:
     """Compiles when it is made. Until `fill`, its layers share weights, to leave others room."""
 
@@ -49,7 +41,7 @@ class Generator:
         device: torch.device,
         lock: Path,
     ) -> None:
-        self._start, gpu = time.perf_counter(), GpuLock(lock)
+        gpu = GpuLock(lock)
         self._new_tokens, self._recordings = new_tokens, 0
         self._token_seconds: list[float] = []
         import_module("transformers.models.llama.modeling_llama")  # too slow for inside the lock
@@ -66,10 +58,6 @@ class Generator:
 
     def _note(self, finished: Any) -> None:
         self._recordings += finished.callback_trigger.name == "CUDAGRAPH_RECORDING"
-        if finished.callback_trigger.name == "DYNAMO":
-            seconds = time.perf_counter() - self._start
-            print(f"Compiled a step of decoding after {seconds:.0f} s", file=sys.stderr)
-            _wait_for_the_gpu()
 
     def _generate(self, tokens: int) -> None:
         moments = []

@@ -2,6 +2,7 @@
 
 Its own tuner runs each of up to 44 tiles for 250 calls or more, which takes minutes at our sizes.
 So the block's tiles are chosen by our timer, and the loss's by its tuner from fewer calls.
+Its gated GEMMs try every tile, and the others those of `PLAIN_TILES`, in every cluster.
 It keeps compiled kernels in `QUACK_CACHE_DIR`, and compiles `QUACK_COMPILE_WORKERS` at a time.
 """
 

@@ -1,8 +1,5 @@
 """The benchmark's models go through the compiled path of transformers' `generate`."""
 
-import time
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -49,14 +46,3 @@ def test_one_graph_serves_the_warm_up_and_the_filled_model(make, variant):
     assert generator.time_calls(2) > 0
     cells = generator.examine()
     assert (cells["graphs"], cells["graph breaks"]) == (1, 0)
-
-
-def test_a_compiled_step_waits_for_the_file(make, monkeypatch, tmp_path):
-    path = tmp_path / "free"
-    monkeypatch.setenv("LTMATMUL_WAIT_FOR", str(path))
-    monkeypatch.setattr(
-        "benchmarks.generator.time",
-        SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda seconds: path.touch()),
-    )
-    make(serving.STOCK)
-    assert path.exists()
