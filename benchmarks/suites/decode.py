@@ -11,12 +11,14 @@ import torch_ltmatmul as lt
 from torch_ltmatmul.functional import Scaling
 
 from ..report import Reduction, Report, Table
-from ..timer import Timer, Variant
+from ..timer import Operands, Timer, Variant
 from ..workloads import Shape, adopt
 
 # Llama 8B's: the attention's output; query, key and value in one; and the block's.
 WEIGHTS = OUTPUT, PACKED_QKV, UP, DOWN = (4096, 4096), (4096, 6144), (4096, 14336), (14336, 4096)
 DECODE_TOKENS, MORE_TOKENS = (1, 16), (32, 64, 128, 256, 1024)
+GRADIENT_TOKENS = (16, 128, 512, 1024, 2048)
+OTHER_WIDTH = Shape(12, 13824, 5120)  # Llama-2-13B's down layer
 SCALINGS: tuple[Scaling, ...] = ("row", "block", "weight_only")
 
 # Token counts, and what their speed-ups over bf16 must reach on the three larger weights.
@@ -40,9 +42,13 @@ def _variant(layers: dict[Tensor, nn.Module]) -> Variant:
     return lambda input, weight: layers[weight](input)
 
 
+def _weights(timer: Timer, k: int, n: int) -> list[Tensor]:
+    """Each variant reads only its own copies, so the one-byte weights alone must overflow L2."""
+    return [timer.randn(n, k).mul_(k**-0.5) for _ in range(timer.copies_past_l2(n * k))]
+
+
 def _measure(timer: Timer, k: int, n: int, times: dict[int, Table], memory: Table) -> None:
-    # Each variant reads only its own copies, so the one-byte weights alone must overflow L2.
-    weights = [timer.randn(n, k).mul_(k**-0.5) for _ in range(timer.copies_past_l2(n * k))]
+    weights = _weights(timer, k, n)
     variants: dict[str, Variant] = {"bf16": F.linear}
     for scaling in SCALINGS:
         with memory.case(f"{k}x{n} {scaling}") as row:
@@ -60,6 +66,27 @@ def _measure(timer: Timer, k: int, n: int, times: dict[int, Table], memory: Tabl
                 row.cells[f"{scaling} weight GB/s"] = n * k / 1e3 / timing.microseconds[scaling]
 
 
+def _backward(layer: Variant, rotation: list[Operands]) -> Variant:
+    """Only the backward, which keeps the routes that are forced now."""
+    outs = {weight: layer(input, weight) for input, weight in rotation}
+    return lambda input, weight: torch.autograd.grad(
+        outs[weight], input, outs[weight].detach(), retain_graph=True
+    )
+
+
+@torch.enable_grad()
+def _measure_gradients(timer: Timer, k: int, n: int, table: Table) -> None:
+    weights = _weights(timer, k, n)
+    frozen = _variant({weight: _freeze(weight, "block") for weight in weights})
+    for m in GRADIENT_TOKENS:
+        with table.case(str(Shape(m, k, n))) as row:
+            rotation: list[Operands] = [(timer.randn(m, k).requires_grad_(), w) for w in weights]
+            variants = {"bf16": _backward(F.linear, rotation), "ours": _backward(frozen, rotation)}
+            with lt.force_route("dequantized"):
+                variants["dequantized"] = _backward(frozen, rotation)
+            row.compare(timer.gpu_time(variants, rotation))
+
+
 @torch.no_grad()
 def run(timer: Timer, report: Report) -> None:
     decode = report.table("After quantize_weights, forward, at decode sizes")
@@ -68,6 +95,10 @@ def run(timer: Timer, report: Report) -> None:
     times = dict.fromkeys(DECODE_TOKENS, decode) | dict.fromkeys(MORE_TOKENS, larger)
     for k, n in WEIGHTS:
         _measure(timer, k, n, times, memory)
+    _measure(timer, OTHER_WIDTH.k, OTHER_WIDTH.n, {OTHER_WIDTH.m: decode}, memory)
+    gradients = report.table("The input's gradient through block-scaled weights")
+    for k, n in (UP, DOWN):
+        _measure_gradients(timer, k, n, gradients)
 
     def speed_ups(
         scaling: Scaling, counts: Iterable[int], *weights: tuple[int, int]
