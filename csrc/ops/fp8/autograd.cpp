@@ -64,14 +64,18 @@ struct Fp8WeightFunction : torch::autograd::Function<Fp8WeightFunction> {
     TORCH_CHECK(!at::GradMode::is_enabled() || !saved[1].requires_grad(),
                 "an FP8 layer that trains its weight has no double backward (create_graph=True)");
     const bool composed = needs_composition(grads);
-    Tensor weight;  // only where the input's gradient must be differentiable
+    // A copy of the weight is differentiable, and lets both GEMMs share a padded gradient.
+    const bool copies = composed || memo.wants_weight(kFirst);
+    Tensor weight;
     Tensor through_weight;
     if (memo.wants_input()) {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
-      const auto [data, scale] = stored_weight(saved[1], saved[2], settings);
-      if (composed) {
-        weight = call::dequantize(data, scale, settings.out_dtype);
+      if (copies) {
+        const auto [data, scale] = cast_weight(saved[1], saved[2], settings).straight;
+        weight = call::dequantize(data, scale, settings.out_dtype)
+                     .narrow_symint(1, 0, saved[1].sym_size(1));
       } else {
+        const auto [data, scale] = stored_weight(saved[1], saved[2], settings);
         through_weight =
             call::weight_only_backward(copied_in_graph(grads[0]), data, scale, {}, memo.policy());
       }
@@ -83,7 +87,7 @@ struct Fp8WeightFunction : torch::autograd::Function<Fp8WeightFunction> {
                         .input = saved[0].defined() ? saved[0].to(settings.out_dtype) : Tensor(),
                         .weight = weight},
                        memo, mixed || composed);
-    return {composed ? grad_input : through_weight, grad_weight, grad_bias, {}, {}};
+    return {copies ? grad_input : through_weight, grad_weight, grad_bias, {}, {}};
   }
 };
 
