@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
+from tests.support import lora
 from tests.support.fp8 import BF16, E4M3, FP32, SCALINGS, check_linear, real, spread
 from tests.support.hopper import (
     assert_chain_is_ordered,
@@ -135,6 +136,26 @@ def test_it_is_the_default_for_an_input_gradient_and_follows_its_forward(scaling
         assert routes_in(out.backward, out.detach()) == [route]
 
 
+def test_the_gradient_of_many_tokens_takes_a_copy():
+    operands, grad = frozen(1, 2048, 2048, "row"), randn(513, 2048, dtype=BF16, device="cuda")
+    assert routes_in(passed_back, grad[:512], operands) == ["widened"]
+    assert routes_in(passed_back, grad, operands) == ["plain"]
+
+
+def test_an_addend_must_be_like_the_result(forced):
+    operands, grad = frozen(5, 64, 48, "row"), randn(5, 48, dtype=BF16, device="cuda")
+    for addend in (operands["input"][0], operands["input"].float()):
+        with pytest.raises(RuntimeError, match=r"addend must be like bfloat16 \[5, 64\]"):
+            passed_back(grad, operands, addend)
+
+
+def test_an_adapted_block_passes_its_gradient_through_frozen_weights(forced):
+    case = lora.make_case("gated_mlp", "cuda", k=144, hidden=272).frozen("weight_only")
+    gemms = lt.explain(lora.results, lora.Case.ours, case)
+    assert [gemm.route for gemm in gemms if gemm.op == "grad_input"].count("widened") == 3
+    lora.check_case(case)
+
+
 def test_a_gradient_of_unaligned_rows_takes_a_copy(forced):
     grad = randn(5, 44, dtype=BF16, device="cuda")
     assert "widened" not in routes_in(passed_back, grad, frozen(5, 64, 44, "row"))
@@ -189,11 +210,13 @@ def test_every_fp8_value_is_read_exactly_and_nan_stays_visible(forced, dtype, sc
 def test_layouts(forced, stored, name):
     operands = frozen(70, 272, 144, stored)
     expected = weight_only(operands)
+    grad_input = passed_back(expected, operands)
     for label, layout in LAYOUTS.items():
         laid_out = operands | {name: layout(operands[name])}
         if name != "weight" or label == "rows_longer_by_64":
             assert routes_in(weight_only, laid_out) == ["widened"], label
             assert_equal(weight_only(laid_out), expected)
+            assert_equal(passed_back(expected, laid_out), grad_input)
         else:
             check_linear(laid_out, "weight_only", backward=False)
 

@@ -65,7 +65,7 @@ Tensor weight_only_backward(const Tensor& grad, const Tensor& weight, const Tens
 
 }  // namespace call
 
-// Those two, by a copy of the weight in the other operand's dtype.
+// weight_only_linear and weight_only_backward, by a copy of the weight in the input's dtype.
 Tensor dequantizing_linear(const Tensor& input, const Tensor& weight, const Tensor& scale,
                            const MaybeTensor& bias);
 Tensor dequantizing_backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,

@@ -7,6 +7,7 @@
 #include "kernels/gemm/decode.h"
 #include "kernels/gemm/hopper/widening.h"
 #include "lt/error.h"
+#include "ops/core/checks.h"
 #include "ops/gemm/hopper.h"
 #include "ops/gemm/records.h"
 
@@ -50,6 +51,9 @@ std::optional<Tensor> run_decode(const Context& context, Route route, const Tens
   at::DimVector sizes(input.sizes());
   sizes.back() = data.size(tail.backward ? 1 : 0);
   Matrix out = matrix_of(context.empty(sizes, input.scalar_type()));
+  TORCH_CHECK(!addend || (addend.dtype() == out.dtype() && addend.rows == out.rows &&
+                          addend.columns == out.columns),
+              "the addend must be like ", describe(out.owner), ", but got ", describe(tail.addend));
   const kernels::Decode args{.extent = out.extent(),
                              .k = rows.columns,
                              .input = rows.as_rows(),

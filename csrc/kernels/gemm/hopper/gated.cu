@@ -235,7 +235,7 @@ cudaError_t run(Pass pass, bool has_up, const Args& args, const Queue& queue) {
 }  // namespace
 
 // Fitted to an H100. The narrow tile and single blocks load more for each product. A gate's forward
-// has the shortest epilogue. In a wide tile, the others are not all hidden under short sums.
+// has the shortest epilogue. Longer epilogues of a wide tile are not all hidden under short sums.
 Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& queue) {
   constexpr double kMicrosecondsPerColumnAndTerm = 4.5e-5;
   const bool forward = pass == Pass::kForward;

@@ -120,8 +120,8 @@ class WideningBlock {
   using Sums = float[kTokens / 2];
   using Fragments = uint32_t[kProducts][4];
 
-  // Of a transposed weight, a lane holds the scale of one in each 32 terms of a step. Of any other,
-  // that of one in 32 steps.
+  // For a transposed weight, a lane holds the scales of a step's terms lane, lane + 32 and so on.
+  // With block scales, each lane holds that of one of the next 32 steps.
   struct LaneScales {
     float values[kTransposed ? kDepth / 32 : 1];
   };
