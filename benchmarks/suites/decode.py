@@ -12,7 +12,7 @@ from torch_ltmatmul.functional import Scaling
 
 from ..report import Reduction, Report, Table
 from ..timer import Operands, Timer, Variant
-from ..workloads import Shape, adopt
+from ..workloads import Layer, Shape, adopt
 
 # Llama 8B's: the attention's output; query, key and value in one; and the block's.
 WEIGHTS = OUTPUT, PACKED_QKV, UP, DOWN = (4096, 4096), (4096, 6144), (4096, 14336), (14336, 4096)
@@ -37,7 +37,7 @@ def _freeze(weight: Tensor, scaling: Scaling) -> nn.Module:
     return model[0]
 
 
-def _variant(layers: dict[Tensor, nn.Module]) -> Variant:
+def _variant(layers: dict[Tensor, nn.Module]) -> Layer:
     """Takes `F.linear`'s operands, and calls the layer that was made of that weight."""
     return lambda input, weight: layers[weight](input)
 
@@ -66,7 +66,7 @@ def _measure(timer: Timer, k: int, n: int, times: dict[int, Table], memory: Tabl
                 row.cells[f"{scaling} weight GB/s"] = n * k / 1e3 / timing.microseconds[scaling]
 
 
-def _backward(layer: Variant, rotation: list[Operands]) -> Variant:
+def _backward(layer: Layer, rotation: list[Operands]) -> Variant:
     """Only the backward, which keeps the routes that are forced now."""
     outs = {weight: layer(input, weight) for input, weight in rotation}
     return lambda input, weight: torch.autograd.grad(

@@ -239,17 +239,19 @@ cudaError_t run(Pass pass, bool has_up, const Args& args, const Queue& queue) {
 Tiling tiling_for(Pass pass, bool has_up, Shape hidden, int64_t k, const Queue& queue) {
   constexpr double kMicrosecondsPerColumnAndTerm = 4.5e-5;
   const bool forward = pass == Pass::kForward;
+  const bool pairs = forward && has_up;  // a tile holds a gate and an up for each unit
+  const double epilogue = forward || !has_up ? 0.02 : 0.04;
   Tiling best{0, 0, std::numeric_limits<double>::infinity()};
   for (const int columns : {kWideTile, kNarrowTile}) {
     for (int cluster = hidden.rows > kTileRows ? 2 : 1; cluster > 0; --cluster) {
       const int64_t tiles = ceil_div(ceil_div(hidden.rows, kTileRows), cluster) *
-                            ceil_div(hidden.columns, forward && has_up ? columns / 2 : columns);
+                            ceil_div(hidden.columns, pairs ? columns / 2 : columns);
       const int64_t waves = ceil_div(tiles, std::max(1, queue.multiprocessors / cluster));
-      const int64_t terms = k + (columns == kWideTile && !(forward && has_up) ? 128 : 0);
+      const int64_t terms = k + (columns == kWideTile && !pairs ? 128 : 0);
       const double slowdown = (columns == kWideTile ? 1 : 1.1) * (cluster == 2 ? 1 : 1.12);
       const double products =
           static_cast<double>(waves * terms) * slowdown * kMicrosecondsPerColumnAndTerm;
-      const double microseconds = columns * (products + (forward || !has_up ? 0.02 : 0.04));
+      const double microseconds = columns * (products + epilogue);
       if (microseconds < best.microseconds) best = {columns, cluster, microseconds};
     }
   }

@@ -63,7 +63,7 @@ class Gather {
         asm volatile(
             "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; "
             "}" ::"r"(to + panel * kPanelBytes),
-            "l"(from + panel * kPanelRowBytes), "r"(absent ? 1 : 0)
+            "l"(from + int64_t{panel} * kPanelRowBytes), "r"(absent ? 1 : 0)
             : "memory");
       }
     }

@@ -265,35 +265,39 @@ class GroupedBlock {
     filled.arrive_expecting((boxes_of_a(tile) + kBoxesOfB) * kPanelBytes);
   }
 
-  __device__ void load_boxes(const Tile& tile, int k, uint32_t a, const Barrier& filled) const {
-    const uint16_t blocks = gemm_.cluster == 1 ? 0 : 0b11;
+  [[nodiscard]] __device__ uint16_t sharers() const { return gemm_.cluster == 1 ? 0 : 0b11; }
+
+  __device__ void load_boxes(const Tile& tile, int k, uint32_t a, const Barrier& filled) const
+    requires(kForm == Form::kOuter)
+  {
+    constexpr bool kSharesB = shares_b(kForm, kGathers);
     const uint32_t b = a + kPanelsOfA * kPanelBytes;
-    if constexpr (kForm == Form::kOuter) {
-      constexpr bool kSharesB = shares_b(kForm, kGathers);
 #pragma unroll
-      for (int i = 0; kSharesB && i < kBoxesOfA; ++i)
-        load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth},
-                 filled);
+    for (int i = 0; kSharesB && i < kBoxesOfA; ++i)
+      load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled);
 #pragma unroll 1
-      for (int i = rank(); i < (kSharesB ? kPanelsOfB : kPanelsOfA); i += gemm_.cluster) {
-        load_box_for(blocks, (kSharesB ? b : a) + i * kPanelBytes, kSharesB ? gemm_.b : gemm_.a,
-                     {tile.start + k, (kSharesB ? tile.column : tile.row) + i * kPanelWidth},
-                     filled);
-      }
+    for (int i = rank(); i < (kSharesB ? kPanelsOfB : kPanelsOfA); i += gemm_.cluster) {
+      load_box_for(sharers(), (kSharesB ? b : a) + i * kPanelBytes, kSharesB ? gemm_.b : gemm_.a,
+                   {tile.start + k, (kSharesB ? tile.column : tile.row) + i * kPanelWidth}, filled);
+    }
+  }
+
+  __device__ void load_boxes(const Tile& tile, int k, uint32_t a, const Barrier& filled) const
+    requires(kForm != Form::kOuter)
+  {
+    const uint32_t b = a + kPanelsOfA * kPanelBytes;
+    const int matrix = tile.group - gemm_.groups.first;
+#pragma unroll 1
+    for (int i = rank(); i < boxes_of_a(tile); i += gemm_.cluster)
+      load_box_for(sharers(), a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k},
+                   filled);
+    if constexpr (kForm == Form::kPlain) {
+      load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled);
     } else {
-      const int matrix = tile.group - gemm_.groups.first;
-#pragma unroll 1
-      for (int i = rank(); i < boxes_of_a(tile); i += gemm_.cluster)
-        load_box_for(blocks, a + i * kPanelBytes, gemm_.a, {tile.row + i * kProductRows, k},
-                     filled);
-      if constexpr (kForm == Form::kPlain) {
-        load_box(b, gemm_.b, {matrix * gemm_.columns + tile.column, k}, filled);
-      } else {
 #pragma unroll
-        for (int i = 0; i < kPanelsOfB; ++i) {
-          load_box(b + i * kPanelBytes, gemm_.b,
-                   {matrix * gemm_.depth + k, tile.column + i * kPanelWidth}, filled);
-        }
+      for (int i = 0; i < kPanelsOfB; ++i) {
+        load_box(b + i * kPanelBytes, gemm_.b,
+                 {matrix * gemm_.depth + k, tile.column + i * kPanelWidth}, filled);
       }
     }
   }
@@ -327,20 +331,29 @@ class GroupedBlock {
     for (int i = 1; leads && i < kStages; ++i, stage.advance()) ring.await_free(stage);
   }
 
-  [[nodiscard]] __device__ auto gather_at(const Tile& tile, int k) const {
-    static_assert(kForm == Form::kOuter);
+  // A whole warp calls this. The one arrival comes last, maybe after the boxes' bytes.
+  __device__ void gather_stage(const Tile& tile, int k, const Cursor& stage, bool leads) {
     constexpr bool kOfA = kGathers == Gathers::kA;
-    return Gather<(kOfA ? kPanelsOfA : kPanelsOfB)>(
+    const Gather<(kOfA ? kPanelsOfA : kPanelsOfB)> gather(
         gemm_.gathered, {tile.start + k, kOfA ? tile.row : tile.column}, tile.start + tile.depth);
+    const Barrier& filled = control_.stages.filled[stage.index];
+    control_.stages.await_free(stage);
+    if (leads) {
+      load_boxes(tile, k, stage_at(stage.index), filled);
+      if (k == 0) control_.tiles[stage.index] = tile;
+    }
+    __syncwarp();
+    gather.copy_to(stage_at(stage.index) + kBoxesOfA * kPanelBytes);
+    __syncwarp();
+    if (leads) expect_boxes(tile, filled);
   }
 
   // Each warp goes through the stages of load_operands, and fills only its own. So it can wait for
   // its copies and fence them while the others' are in flight, and it finds the next tile and row
-  // numbers while its stage is in use. The one arrival comes last, maybe after the boxes' bytes.
+  // numbers while its stage is in use.
   __device__ void gather_operands(int warp) {
-    static_assert(kStages == kGroupWarps);
+    static_assert(kForm == Form::kOuter && kStages == kGroupWarps);
     const Ring& ring = control_.stages;
-    const Barrier& filled = ring.filled[warp];
     const bool leads = is_elected();
     Cursor stage{kStages};
     for (int index = static_cast<int>(blockIdx.x) / gemm_.cluster;;
@@ -352,24 +365,14 @@ class GroupedBlock {
         __syncwarp();
         if (leads && stage.index == warp) {
           control_.tiles[warp] = tile;
-          filled.arrive();
+          ring.filled[warp].arrive();
         }
         stage.advance();
       }
       if (tile.depth < 0) break;
 #pragma unroll 1
       for (int k = 0; k < tile.depth; k += kDepth, stage.advance()) {
-        if (stage.index != warp) continue;
-        const auto gather = gather_at(tile, k);
-        ring.await_free(stage);
-        if (leads) {
-          load_boxes(tile, k, stage_at(warp), filled);
-          if (k == 0) control_.tiles[warp] = tile;
-        }
-        __syncwarp();
-        gather.copy_to(stage_at(warp) + kBoxesOfA * kPanelBytes);
-        __syncwarp();
-        if (leads) expect_boxes(tile, filled);
+        if (stage.index == warp) gather_stage(tile, k, stage, leads);
       }
     }
     for (int i = 1; i < kStages; ++i, stage.advance()) {
