@@ -32,18 +32,18 @@ __global__ void __launch_bounds__(kThreads) narrow_n_kernel(Narrow args) {
   __shared__ float parts[kThreads / kFewestLanes][kSums];
   const auto [m, n, dtype] = args.extent;
   const int64_t first_row = int64_t{blockIdx.x} * blockDim.y * kRowsAtOnce;
-  const int64_t own_row = first_row + int64_t{threadIdx.y} * kRowsAtOnce;
   await_previous_kernel();
 
   float sums[kSums] = {};
+  const unsigned first = threadIdx.x * kChunk;
 #pragma unroll(kCount <= 2 ? 2 : 1)
-  for (int64_t at = int64_t{threadIdx.x} * kChunk; at < args.k;
-       at += int64_t{blockDim.x} * kChunk) {
+  for (int64_t at = first; at < args.k; at += static_cast<int64_t>(blockDim.x * kChunk)) {
     C rows[kRowsAtOnce];
     C columns[kCount];
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
-      rows[i].load(args.a, min(own_row + i, m - 1), {at, kChunk});
+      const unsigned own = threadIdx.y * kRowsAtOnce;
+      rows[i].load(args.a, min(first_row + own + i, m - 1), {at, kChunk});
     }
 #pragma unroll
     for (int j = 0; j < kCount; ++j) {
@@ -58,9 +58,9 @@ __global__ void __launch_bounds__(kThreads) narrow_n_kernel(Narrow args) {
 
   const unsigned lanes = min(blockDim.x, kWarp);
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
-  for (int step = static_cast<int>(lanes / 2); step > 0; step /= 2) {
+  for (unsigned step = lanes / 2; step > 0; step /= 2) {
 #pragma unroll
-    for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, step);
+    for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, static_cast<int>(step));
   }
   if (thread % lanes == 0) {
 #pragma unroll

@@ -271,13 +271,14 @@ class GroupedBlock {
     requires(kForm == Form::kOuter)
   {
     constexpr bool kSharesB = shares_b(kForm, kGathers);
+    const uint16_t blocks = sharers();
     const uint32_t b = a + kPanelsOfA * kPanelBytes;
 #pragma unroll
     for (int i = 0; kSharesB && i < kBoxesOfA; ++i)
       load_box(a + i * kPanelBytes, gemm_.a, {tile.start + k, tile.row + i * kPanelWidth}, filled);
 #pragma unroll 1
     for (int i = rank(); i < (kSharesB ? kPanelsOfB : kPanelsOfA); i += gemm_.cluster) {
-      load_box_for(sharers(), (kSharesB ? b : a) + i * kPanelBytes, kSharesB ? gemm_.b : gemm_.a,
+      load_box_for(blocks, (kSharesB ? b : a) + i * kPanelBytes, kSharesB ? gemm_.b : gemm_.a,
                    {tile.start + k, (kSharesB ? tile.column : tile.row) + i * kPanelWidth}, filled);
     }
   }

@@ -276,8 +276,8 @@ class WideningBlock {
     if constexpr (kTransposed) {
 #pragma unroll
       for (int i = 0; i < kDepth / 32; ++i) {
-        const int term = 32 * i + lane_index();
-        const int64_t k = min(int64_t{step} * kDepth + term, args_.k - 1);
+        const int first = 32 * i;
+        const int64_t k = min(int64_t{step} * kDepth + first + lane_index(), args_.k - 1);
         scales.values[i] = scale_at(args_.scales, k, first_row_);
       }
     } else if constexpr (kBlockScales) {
