@@ -22,6 +22,8 @@ Speed speed_of(ScalarType dtype, int64_t alignment) {
   return alignment >= 4 ? Speed{2.9e8, 1.7e6} : Speed{1.3e8, 1.0e6};
 }
 
+bool uses_tensor_cores(ScalarType dtype) { return is_16_bit(dtype) || uses_tf32(dtype); }
+
 constexpr double kCopiedBytesPerMicrosecond = 1.3e6;  // each is read and written
 constexpr double kMicrosecondsPerCopy = 2.6;
 
@@ -93,7 +95,7 @@ bool widening_beats_cast(const WeightOnlyCase& call) {
 bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& cost) {
   const ScalarType dtype = gemm.a.dtype();
   // Kernels without tensor cores, and those for a single row or column, do not mind alignment.
-  if (!is_16_bit(dtype) && !uses_tf32(dtype)) return false;
+  if (!uses_tensor_cores(dtype)) return false;
   if (std::min({gemm.m(), gemm.k(), gemm.n()}) == 1) return false;
 
   const auto m = static_cast<double>(gemm.m());
@@ -120,8 +122,7 @@ bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::Narro
   if (!context.is_measured() || !of_width) return false;
   const int64_t outputs = std::min({gemm.m(), gemm.k(), gemm.n()});
   const int64_t elements = gemm.m() * gemm.k() * gemm.n() / outputs;
-  const bool has_tensor_cores = is_16_bit(gemm.a.dtype()) || uses_tf32(gemm.a.dtype());
-  if (outputs <= 2 || !has_tensor_cores) return true;
+  if (outputs <= 2 || !uses_tensor_cores(gemm.a.dtype())) return true;
   if (size == kernels::NarrowSize::kN) return elements <= 1 << 24;
   return elements <= (outputs <= 4 ? 1 << 23 : 1 << 21);
 }

@@ -7,6 +7,9 @@
 
 namespace ltmatmul::kernels::hopper {
 
+// Of a square panel, in which rows arrive by a box or by a gather.
+inline constexpr int kPanelBytes = kPanelWidth * kPanelRowBytes;
+
 struct Gathered {
   Sources sources;
   const void* data;
@@ -39,7 +42,6 @@ class Gather {
 
  private:
   static constexpr int kRuns = kPanelWidth / 32;
-  static constexpr int kPanelBytes = kPanelWidth * kPanelRowBytes;
   static constexpr int kPiece = 8;  // elements
 
   // Eight lanes take a line, so a copy covers four, and the swizzle repeats after two copies.

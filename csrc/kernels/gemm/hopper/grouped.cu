@@ -25,7 +25,6 @@ constexpr int kRows = 2 * kProductRows;  // of a tile
 constexpr int kColumns = 256;
 constexpr int kDepth = kPanelWidth;  // of a stage
 constexpr int kStages = 4;
-constexpr int kPanelBytes = kPanelWidth * kPanelRowBytes;
 constexpr int kPanelsOfA = kRows / kPanelWidth;
 constexpr int kPanelsOfB = kColumns / kPanelWidth;
 constexpr int kStageBytes = (kPanelsOfA + kPanelsOfB) * kPanelBytes;
