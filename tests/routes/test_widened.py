@@ -304,4 +304,4 @@ def test_repeats_under_load_have_the_same_bits(forced, stored, m, n):
     def both():
         return weight_only(operands), passed_back(operands["input"], back, back["input"])
 
-    assert count_changed_repeats(both, 2000) == 0
+    assert count_changed_repeats(both, 2500) == 0

@@ -112,8 +112,8 @@ def narrow(device):
 
 
 def widening(device):
-    shapes = ((1, 16, 1), (3, 16, 8), (17, 1040, 133), (33, 2064, 128), (65, 784, 72))
-    shapes += ((260, 528, 136),)
+    shapes = ((1, 16, 1), (3, 16, 8), (17, 1040, 133), (33, 2064, 128), (65, 784, 70))
+    shapes += ((65, 784, 72), (260, 528, 136))
     shapes += ((260, 528, 8200), (256, 272, 16384)) * (device == "cuda")  # the two widest tiles
     for dtype, (m, k, n) in itertools.product((BF16, FP16), shapes):
         input, weight = matrix((m, k, 0, 0), dtype, device), matrix((n, k, 16, 0), E4M3, device)
