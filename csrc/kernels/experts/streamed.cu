@@ -6,8 +6,8 @@
 #include "common/fp8_types.h"
 #include "kernels/experts/groups.cuh"
 #include "kernels/fp8/fp8.cuh"
+#include "kernels/fragments.cuh"
 #include "kernels/launch.cuh"
-#include "kernels/lora/fragments.cuh"
 
 namespace ltmatmul::kernels {
 namespace {

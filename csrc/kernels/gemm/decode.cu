@@ -8,9 +8,8 @@
 #include <cuda_bf16.h>
 #include <cuda_pipeline_primitives.h>
 
-#include <type_traits>
-
 #include "kernels/fp8/fp8.cuh"
+#include "kernels/fragments.cuh"
 #include "kernels/gemm/decode.h"
 #include "kernels/launch.cuh"
 
@@ -31,20 +30,10 @@ constexpr size_t kSharedBytes = sizeof(Stage) * kStages * kWarps;
 
 // Four weights of each of two rows, times four inputs.
 template <typename T>
-__device__ void multiply_add(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
-  const unsigned a[] = {widen<T>(upper), widen<T>(lower), widen<T>(upper >> 16U),
-                        widen<T>(lower >> 16U)};
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(inputs.x), "r"(inputs.y));
-  } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(inputs.x), "r"(inputs.y));
-  }
+__device__ void widen_and_multiply(float (&sums)[4], unsigned upper, unsigned lower, uint2 inputs) {
+  const Quad weights{
+      {widen<T>(upper), widen<T>(lower), widen<T>(upper >> 16U), widen<T>(lower >> 16U)}};
+  multiply_add<T>(sums, weights, inputs.x, inputs.y);
 }
 
 template <typename T, int kTokenTiles, bool kBlockScales>
@@ -138,10 +127,10 @@ class Warp {
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
         const auto& [first, second] = inputs.at[half][tile];
-        multiply_add<T>(target[tile], upper.x, lower.x, {first.x, first.y});
-        multiply_add<T>(target[tile], upper.y, lower.y, {first.z, first.w});
-        multiply_add<T>(target[tile], upper.z, lower.z, {second.x, second.y});
-        multiply_add<T>(target[tile], upper.w, lower.w, {second.z, second.w});
+        widen_and_multiply<T>(target[tile], upper.x, lower.x, {first.x, first.y});
+        widen_and_multiply<T>(target[tile], upper.y, lower.y, {first.z, first.w});
+        widen_and_multiply<T>(target[tile], upper.z, lower.z, {second.x, second.y});
+        widen_and_multiply<T>(target[tile], upper.w, lower.w, {second.z, second.w});
       }
     }
   }

@@ -9,7 +9,7 @@
 // warps at each step. Both leave as parts, which sum_parts adds in a fixed order.
 #include <cuda_pipeline_primitives.h>
 
-#include "kernels/lora/fragments.cuh"
+#include "kernels/fragments.cuh"
 #include "kernels/lora/mask.cuh"
 #include "kernels/pointwise/tiling.cuh"
 
@@ -65,9 +65,8 @@ __device__ Packed masked(Packed values, const Packed& kept) {
 // Copies 16 bytes, or writes zeros and reads nothing.
 // NOLINTNEXTLINE(misc-const-correctness): the PTX writes the target
 __device__ void start_copy_if(bool copies, uint4* target, const void* source) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(copies ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(copies ? 16 : 0)
                : "memory");
 }
 
@@ -249,14 +248,14 @@ class Walk {
   template <bool kTransposed>
   [[nodiscard]] __device__ Quad low_tile(int side, int tile) const {
     return load_quad<kTransposed>(
-        &shared_.lows[turn_][side][lane_ % 16][16 * tile + lane_ / 16 * 8]);
+        shared_address(&shared_.lows[turn_][side][lane_ % 16][16 * tile + lane_ / 16 * 8]));
   }
 
   // Eight ranks of the warp's columns.
   template <bool kTransposed>
   [[nodiscard]] __device__ Quad factor_strip(int side, int strip) const {
     return load_quad<kTransposed>(
-        &shared_.factors[side][8 * strip + lane_ % 8][32 * warp_ + lane_ / 8 * 8]);
+        shared_address(&shared_.factors[side][8 * strip + lane_ % 8][32 * warp_ + lane_ / 8 * 8]));
   }
 
   // values += low @ factor

@@ -38,10 +38,9 @@ struct Chunking {
   __device__ static void read(Pairs& pairs, uint32_t box) {
 #pragma unroll
     for (int i = 0; i < kPairs; i += 4) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
-                   : "r"(box + offset_of(i))
-                   : "memory");
+      const Quad quad = load_quad<false>(box + offset_of(i));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pairs[i + j] = quad.at[j];
     }
   }
 

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "kernels/fragments.cuh"
+
 namespace ltmatmul::kernels::hopper {
 
 inline constexpr int kGroupThreads = 128;  // a warpgroup's
@@ -16,10 +18,6 @@ inline constexpr int kBufferAlignment = 1024;
 
 // What a block may have beside its barriers, which take the first kBufferAlignment bytes.
 inline constexpr int kMostBufferBytes = 226 * 1024;
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // The shuffle keeps the compiler from working the address out again in every loop, from a special
 // register that is slow to read.

@@ -250,15 +250,11 @@ class WideningBlock {
 #pragma unroll
     for (int i = 0; i < kProducts / 2; ++i) {
       const int part = half * kProducts / 2 + i;  // of 32 terms
-      uint32_t bytes[4];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(bytes[0]), "=r"(bytes[1]), "=r"(bytes[2]), "=r"(bytes[3])
-                   : "r"(shared_address(box) + place + part * 32 * kWeightRows)
-                   : "memory");
+      const Quad bytes = load_quad<true>(shared_address(box) + place + part * 32 * kWeightRows);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const auto real = [&](int term) {
-          const float2 wide = __half22float2(pair_from_fp8(bytes[j] >> 16 * term, false));
+          const float2 wide = __half22float2(pair_from_fp8(bytes.at[j] >> 16 * term, false));
           const float scale =
               __shfl_sync(~0U, scales.values[part], 8 * j + lane_index() % 4 * 2 + term);
           return float2{wide.x * scale, wide.y * scale};

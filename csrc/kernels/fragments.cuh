@@ -5,9 +5,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstdint>
 #include <type_traits>
 
 namespace ltmatmul::kernels {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
 
 // Four 8x8 matrices. As a 16x16 operand they are top left, bottom left, top right, bottom right.
 struct Quad {
@@ -32,8 +37,7 @@ __device__ void multiply_add(float (&sums)[4], const Quad& a, unsigned upper, un
 
 // Each lane names row lane % 8 of matrix lane / 8, in shared memory.
 template <bool kTransposed>
-__device__ Quad load_quad(const void* row) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(row));
+__device__ Quad load_quad(uint32_t address) {
   Quad quad;  // NOLINT(misc-const-correctness)
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
