@@ -71,6 +71,20 @@ def test_training_is_three_cublaslt_gemms(dtype, activation, shape, rules):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "last"),
+    [
+        ((512, 2048, 2048), "grad_weight"),
+        ((513, 2048, 2048), "grad_input"),
+        (ALIGNED, "grad_input"),
+    ],
+)
+def test_the_inputs_gradient_is_last_but_for_few_tokens_on_a_large_weight(shape, last):
+    assert list(training(shape=shape))[-1] == last
+    check_linear(*linear_operands(*shape, torch.bfloat16, "cuda"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("trained", "ops"), [(0, ["grad_input"]), (1, ["grad_weight"]), (2, [])])
 def test_only_the_needed_gradients_are_computed(trained, ops):
     operands = linear_operands(*ALIGNED, torch.bfloat16, "cuda")

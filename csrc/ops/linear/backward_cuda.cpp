@@ -1,5 +1,5 @@
-// A layer's backward in three parts: the gradient of the pre-activation, then of weight and bias,
-// then of the input. The bias gradient is made by the first part that can do it in passing.
+// A layer's backward in three parts: the gradient of the pre-activation, that of weight and bias,
+// and that of the input. The bias gradient is made by the first part that can do it in passing.
 #include <torch/library.h>
 
 #include "lt/error.h"
@@ -254,6 +254,8 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
     (transposed ? to_weight.b : to_weight.a) = transposed ? grad : grad.t();
   }
 
+  const bool input_first = weight && input_gradient_goes_first(to_input);
+  if (input_first) multiply(context, to_input, {"grad_input"});
   const bool bias_is_left = bias_grad && !grad_bias.defined();
   if (input && bias_is_left) {
     grad_bias = weight_and_bias_gradient(context, to_weight, grad, transposed);
@@ -262,7 +264,7 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
   } else if (bias_is_left) {
     grad_bias = column_sums(context, grad, parameter_dtype);
   }
-  if (weight) multiply(context, to_input, {"grad_input"});
+  if (weight && !input_first) multiply(context, to_input, {"grad_input"});
   const Tensor& grad_weight = to_weight.out.owner;
   return {to_input.out.owner, input && transposed ? grad_weight.t() : grad_weight, grad_bias};
 }

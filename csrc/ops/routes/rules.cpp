@@ -157,6 +157,12 @@ Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned
   return small && fuses_fast(context, gemm, aligned) ? Route::kBgradB : Route::kColumnSum;
 }
 
+// With few tokens its time goes to reading the weight, and a large weight's gradient would push out
+// of L2 whatever of that is there. Otherwise it goes last, so that the next layer finds it in L2.
+bool input_gradient_goes_first(const Gemm& gemm) {
+  return gemm.m() <= 512 && gemm.k() * gemm.n() >= 1 << 22;
+}
+
 Route gated_forward_route(const Context& context, const Sizes& mkn) {
   return gated_route(context, Pass::kForward, mkn);
 }

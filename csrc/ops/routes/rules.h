@@ -34,6 +34,9 @@ bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tai
 // For the weight gradient's GEMM.
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 
+// Whether that GEMM runs before the weight gradient's.
+bool input_gradient_goes_first(const Gemm& gemm);
+
 // Tokens, the length of the sum, and outputs or hidden units.
 using Sizes = std::array<int64_t, 3>;
 
