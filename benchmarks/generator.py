@@ -7,6 +7,7 @@ that lies at new addresses. All of this is left at its defaults.
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, cuda
 
 from .gpu_lock import GpuLock
+from .profiling import KernelTotal, kernel_totals, launches
 from .report import Cells
 from .timer import collector_paused, host_clock
 
@@ -102,3 +104,8 @@ class Generator:
             "CUDA graphs recorded": self._recordings,
             "CUDA graphs refused": counters["inductor"]["cudagraph_skips"],
         }
+
+    def kernels(self) -> list[KernelTotal]:
+        """Those of one token: the launches that a call makes beyond a shorter one's."""
+        shorter, longer = (partial(self._generate, WARM_UP_TOKENS + more) for more in (0, 1))
+        return kernel_totals(longer, len(launches(shorter)))

@@ -29,6 +29,13 @@ def add_times(table: Table, model: Model, timing: Timing) -> None:
                 row.cells.update({f"vs {p}": times[p] / us for p in PEERS if p in times})
 
 
+def list_kernels(report: Report, case: str, totals: list[KernelTotal]) -> None:
+    table = report.table(f"Costliest kernels: {case}")
+    for name, launches, us in totals[:LISTED_KERNELS]:
+        with table.case(name[:NAME_LENGTH]) as row:
+            row.cells.update({"launches": launches, "µs": us})
+
+
 class ModelTables:
     """A model's stock variant is to be added before its others."""
 
@@ -58,10 +65,7 @@ class ModelTables:
             if stock and variant not in PEERS:
                 row.cells["vs stock"] = stock / ms
             if listed:
-                table = self.report.table(f"Costliest kernels: {label(model, variant)}")
-                for name, launches, us in totals[:LISTED_KERNELS]:
-                    with table.case(name[:NAME_LENGTH]) as kernel:
-                        kernel.cells.update({"launches": launches, "µs": us})
+                list_kernels(self.report, label(model, variant), totals)
 
     def state_targets(self, model: Model, variant: str, speed_up: float) -> None:
         case = label(model, variant)

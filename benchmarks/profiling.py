@@ -35,10 +35,10 @@ def launches(step: Callable[[], object], repeats: int = 1) -> list[tuple[str, fl
     return [(_short_name(event.name), float(event.time_range.elapsed_us())) for event in events]
 
 
-def kernel_totals(step: Callable[[], object]) -> list[KernelTotal]:
-    """One step's launches, summed by kernel, with the costliest first."""
+def kernel_totals(step: Callable[[], object], skipped: int = 0) -> list[KernelTotal]:
+    """One step's launches after the first `skipped`, summed by kernel, with the costliest first."""
     times = defaultdict(list)
-    for name, us in launches(step):
+    for name, us in launches(step)[skipped:]:
         times[name].append(us)
     totals = [KernelTotal(name, len(each), sum(each)) for name, each in times.items()]
     return sorted(totals, key=lambda total: -total.microseconds)

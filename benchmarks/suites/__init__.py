@@ -99,6 +99,8 @@ def scoped(scope: Scope) -> dict[str, Callable[[Timer, Report], None]]:
             "language": partial(language.run, kernels=scope.kernels),
             "lora_model": partial(lora_model.run, kernels=scope.kernels),
             "experts_model": partial(experts_model.run, kernels=scope.kernels),
+            "serving": partial(serving.run, kernels=scope.kernels),
+            "serving.generate": partial(serving.whole_calls, kernels=scope.kernels),
             "models": partial(models.run, scope=scope),
         }
     )

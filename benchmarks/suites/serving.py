@@ -16,6 +16,7 @@ import torch_ltmatmul as lt
 
 from ..environment import installed_version
 from ..generator import Generator
+from ..model_tables import list_kernels
 from ..models import MODELS, Model
 from ..races import in_workers
 from ..report import Report, Table
@@ -87,16 +88,26 @@ def _race(timer: Timer, calls: Table, steps: Table, batch: int, workers: dict[st
             row.cells.update(worker.call("examine"))
             if name != STOCK and (stock := steps.cell(_label(batch, STOCK), "ms a token")):
                 row.cells[f"vs {STOCK}"] = stock / float(row.cells["ms a token"])
-        worker.close()
 
 
-def whole_calls(timer: Timer, report: Report, meanwhile: Callable[[], None] | None = None) -> None:
+def _profile(report: Report, table: Table, case: str, worker: Worker) -> None:
+    with table.case(case) as row:
+        totals = worker.call("kernels")
+        row.cells["ms"] = sum(total.microseconds for total in totals) / 1e3
+        row.cells["launches"] = sum(total.launches for total in totals)
+        list_kernels(report, case, totals)
+
+
+def whole_calls(
+    timer: Timer, report: Report, kernels: bool = False, meanwhile: Callable[[], None] | None = None
+) -> None:
     if timer.quick or installed_version("transformers") is None:
         report.skip("generate", "it needs transformers, and a run that is not quick")
         return
     prompt = CONTEXT - NEW_TOKENS
     calls = report.table(f"Llama 8B, `generate` of {NEW_TOKENS} tokens after {prompt}", live=True)
     steps = report.table("One token within those calls, wall time", live=True)
+    profiles = report.table("GPU time: the sum of one token's kernels") if kernels else None
     factories = {
         _label(batch, name): partial(
             Generator,
@@ -110,7 +121,12 @@ def whole_calls(timer: Timer, report: Report, meanwhile: Callable[[], None] | No
     }
     with in_workers(calls, factories, meanwhile) as workers:
         for batch in BATCHES:
-            _race(timer, calls, steps, batch, {v: workers[_label(batch, v)] for v in VARIANTS})
+            racers = {name: workers[_label(batch, name)] for name in VARIANTS}
+            _race(timer, calls, steps, batch, racers)
+            for name, worker in racers.items():
+                if profiles and worker.alive:
+                    _profile(report, profiles, _label(batch, name), worker)
+                worker.close()
     for name in (FROZEN, CONVERTED):
         report.at_least(GOAL, f"generate, {name}: worst vs bf16", calls.column(f"{name} vs bf16"))
     report.at_least(1, "generate: fewest CUDA graphs", steps.column("CUDA graphs recorded"))
@@ -118,10 +134,10 @@ def whole_calls(timer: Timer, report: Report, meanwhile: Callable[[], None] | No
     report.at_most(0, "generate: graph breaks, and CUDA graphs refused", faults)
 
 
-def run(timer: Timer, report: Report) -> None:
+def run(timer: Timer, report: Report, kernels: bool = False) -> None:
     if installed_version("transformers") is None:
         report.skip("serving", "transformers is not installed")
         return
     if timer.quick:
         _single_steps(timer, report)
-    whole_calls(timer, report, partial(_single_steps, timer, report))
+    whole_calls(timer, report, kernels, partial(_single_steps, timer, report))

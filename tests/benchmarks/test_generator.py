@@ -46,3 +46,8 @@ def test_one_graph_serves_the_warm_up_and_the_filled_model(make, variant):
     assert generator.time_calls(2) > 0
     cells = generator.examine()
     assert (cells["graphs"], cells["graph breaks"]) == (1, 0)
+
+
+def test_the_profile_is_that_of_one_token(make):
+    counts = {total.name: total.launches for total in make(serving.STOCK).kernels()}
+    assert counts["aten::embedding"] == 1
