@@ -53,6 +53,13 @@ __device__ Quad load_quad(uint32_t address) {
   return quad;
 }
 
+// The reverse of an untransposed load. It needs Hopper.
+__device__ inline void store_quad(uint32_t address, const Quad& quad) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(quad.at[0]), "r"(quad.at[1]), "r"(quad.at[2]), "r"(quad.at[3])
+               : "memory");
+}
+
 __device__ inline unsigned transposed(unsigned matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -13,6 +13,12 @@
 namespace ltmatmul::kernels {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWarp = 32;
+inline constexpr int kWarps = kThreads / kWarp;
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Every kernel that goes through `launch` calls this before it writes global memory or reads
 // what the previous kernel wrote. On later GPUs, a GEMM that started early could read a stale alpha

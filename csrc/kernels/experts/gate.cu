@@ -5,8 +5,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
-
 // The first layer's outputs for a chunk of hidden units. The comparisons let NaN pass.
 template <typename T, bool kAligned>
 class Units {

@@ -7,7 +7,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
 constexpr int kWidestChunks = 64;    // of a block that moves rows
 constexpr int kCompletedRows = 32;   // by a block
 constexpr int kBlocksToClear = 64;   // a group's result

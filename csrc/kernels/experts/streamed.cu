@@ -12,7 +12,7 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kBlockWarps = 4;
 constexpr int kTokens = 8;
 constexpr int kWarpRows = 16;
 constexpr int kSpan = kScaleBlock;  // of k
@@ -117,12 +117,12 @@ __device__ void multiply_rows(float (&sums)[4], const StreamedProduct& args, con
 
 // `splits` neighbouring warps share their rows, and divide k.
 template <typename T, typename Weight>
-__global__ void __launch_bounds__(32 * kWarps, 4)
+__global__ void __launch_bounds__(32 * kBlockWarps, 4)
     streamed_product_kernel(StreamedProduct args, int splits, unsigned across) {
-  __shared__ float partial[kWarps][kTokens][kWarpRows + 1];
+  __shared__ float partial[kBlockWarps][kTokens][kWarpRows + 1];
   const int warp = static_cast<int>(threadIdx.x / 32);
   const unsigned lane = threadIdx.x % 32;
-  const int columns = kWarps / splits * kWarpRows;
+  const int columns = kBlockWarps / splits * kWarpRows;
   const int64_t first_column = int64_t{blockIdx.x % across} * columns;
   await_previous_kernel();
   const Span span = find_tile<kTokens>(args.groups, static_cast<int>(blockIdx.x / across));
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   for (int i = 0; i < 4; ++i) partial[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i];
   __syncthreads();
 
-  for (int i = static_cast<int>(threadIdx.x); i < kTokens * columns; i += 32 * kWarps) {
+  for (int i = static_cast<int>(threadIdx.x); i < kTokens * columns; i += 32 * kBlockWarps) {
     const int token = i / columns;
     const int own = i % columns;
     const int64_t row = span.start + span.tile * kTokens + token;
@@ -159,10 +159,11 @@ cudaError_t run(const StreamedProduct& args, const Queue& queue) {
   // A warp should have a few rounds of loads, over which its start is spread.
   const int64_t row_bytes = args.k * (fp8 ? 1 : 2);
   const int splits = (row_bytes >= 1024 ? 2 : 1) * (row_bytes >= 4096 ? 2 : 1);
-  const auto across = static_cast<unsigned>(ceil_div(args.n, int64_t{kWarps / splits} * kWarpRows));
+  const auto across =
+      static_cast<unsigned>(ceil_div(args.n, int64_t{kBlockWarps / splits} * kWarpRows));
   return launch(fp8 ? streamed_product_kernel<T, uint8_t> : streamed_product_kernel<T, T>,
-                most_tiles(args.groups, kTokens) * across, dim3(32 * kWarps), queue, args, splits,
-                across);
+                most_tiles(args.groups, kTokens) * across, dim3(32 * kBlockWarps), queue, args,
+                splits, across);
 }
 
 }  // namespace

@@ -18,9 +18,7 @@ struct Operands {
 
   // L2 is coherent, so this may come before the wait for the previous kernel.
   __device__ static void prefetch(const Cast& args, int64_t row, const Columns& place) {
-    const auto one = [&](const Rows& rows) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(C::address(rows, row, place)));
-    };
+    const auto one = [&](const Rows& rows) { prefetch_to_l2(C::address(rows, row, place)); };
     one(args.x);
     if constexpr (kReadsY) one(args.y);
     if constexpr (kReadsZ) one(args.z);

@@ -16,7 +16,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
 constexpr int kWeightRows = 32;  // a block's; fewer would make the input's L2 traffic the limit
 constexpr int kGroups = kWeightRows / 8;
 constexpr int64_t kSpan = 128;  // of k, for one warp and stage: a whole cache line of each row
@@ -69,8 +68,7 @@ class Warp {
     const int64_t k = start + int64_t{lane_ % 8} * 16;
     if (k >= k_ || lane_ % 2 != 0) return;
 #pragma unroll
-    for (int i = 0; i < kWeightRows / 4; ++i)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weights_at(i, k)));
+    for (int i = 0; i < kWeightRows / 4; ++i) prefetch_to_l2(weights_at(i, k));
   }
 
   __device__ void start_copy(Stage& stage, int64_t start) const {

@@ -6,7 +6,6 @@ namespace ltmatmul::kernels {
 namespace {
 
 constexpr int kRowsAtOnce = 4;
-constexpr unsigned kWarp = 32;
 constexpr unsigned kFewestLanes = 4;
 
 // Up to kCount elements of a, from (row, column) on in one direction. Zeros fill up the rest.
@@ -56,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) narrow_n_kernel(Narrow args) {
     }
   }
 
-  const unsigned lanes = min(blockDim.x, kWarp);
+  const unsigned lanes = min(blockDim.x, unsigned{kWarp});
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   for (unsigned step = lanes / 2; step > 0; step /= 2) {
 #pragma unroll

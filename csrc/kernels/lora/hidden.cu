@@ -16,7 +16,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
 constexpr int kColumns = 32 * kWarps;
 constexpr int kStep = 16;
 constexpr int kSkew = 8;  // after each row that ldmatrix reads, against bank conflicts

@@ -9,7 +9,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kMostThreads = 1024;
 constexpr int kReservedBytes = 2048;  // of a block's shared memory, for the driver and the sums
 

@@ -5,7 +5,6 @@
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kMostThreads = 512;  // which leaves each of them 128 registers
 
 // How many chunks of a row each thread holds, or 0 if the row is read twice.
@@ -228,8 +227,8 @@ struct HeldRow {
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) {
       if (column_of(k) >= args.norm.grid.columns) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(index.in<T>(args.norm.input) + column_of(k)));
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(index.in<T>(args.grad) + column_of(k)));
+      prefetch_to_l2(index.in<T>(args.norm.input) + column_of(k));
+      prefetch_to_l2(index.in<T>(args.grad) + column_of(k));
     }
   }
 };

@@ -47,10 +47,7 @@ struct Chunking {
   __device__ static void write(uint32_t box, const Pairs& pairs) {
 #pragma unroll
     for (int i = 0; i < kPairs; i += 4) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       box + offset_of(i)),
-                   "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
-                   : "memory");
+      store_quad(box + offset_of(i), {{pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]}});
     }
   }
 

@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kWideTile = 192;
 constexpr int kNarrowTile = 128;
-constexpr int kWarpRows = kProductRows / kGroupWarps;  // in a chunk
 
 template <int kCount>
 __device__ void clear(float (&sums)[kHalves][kCount]) {

@@ -31,7 +31,6 @@ constexpr int kStageBytes = (kPanelsOfA + kPanelsOfB) * kPanelBytes;
 
 // A warp's results pass through a strip of shared memory in two halves, to be stored as whole
 // lines.
-constexpr int kWarpRows = kProductRows / kGroupWarps;
 constexpr int kHalfColumns = kColumns / 2;
 constexpr int kStripBytes = kWarpRows * kHalfColumns * 2;
 constexpr int kBufferBytes = kStages * kStageBytes + 2 * kGroupWarps * kStripBytes;
@@ -170,10 +169,8 @@ class Outbox {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kHalfColumns / 4; i += 4) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       in_strip(lane_index() % 16, i / 2 + lane_index() / 16)),
-                   "r"(held_[i]), "r"(held_[i + 1]), "r"(held_[i + 2]), "r"(held_[i + 3])
-                   : "memory");
+      store_quad(in_strip(lane_index() % 16, i / 2 + lane_index() / 16),
+                 {{held_[i], held_[i + 1], held_[i + 2], held_[i + 3]}});
     }
     __syncwarp();
   }

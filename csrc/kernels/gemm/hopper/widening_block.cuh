@@ -169,7 +169,7 @@ class WideningBlock {
     const int64_t end = min(args_.k, min(int64_t{end_step_} * kDepth, first + kPrefetchedDepth));
     const auto prefetch = [&](int64_t row, int64_t column) {
       const auto* weights = static_cast<const uint8_t*>(args_.weight.data);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + row * args_.weight.ld + column));
+      prefetch_to_l2(weights + row * args_.weight.ld + column);
     };
     if constexpr (kTransposed) {
       const int64_t k = first + threadIdx.x;
@@ -219,14 +219,9 @@ class WideningBlock {
   }
 
   __device__ static uint32_t widen(uint16_t two_bytes, float scale) {
-    const __half2 pair = pair_from_fp8(two_bytes, false);
-    if constexpr (!kBlockScales && std::is_same_v<T, __half>) {
-      return *reinterpret_cast<const uint32_t*>(&pair);
-    } else {
-      const float2 wide = __half22float2(pair);
-      return kBlockScales ? pack<T>(wide.x * scale, wide.y * scale)
-                          : __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-    }
+    if constexpr (!kBlockScales) return kernels::widen<T>(two_bytes);
+    const float2 wide = __half22float2(pair_from_fp8(two_bytes, false));
+    return pack<T>(wide.x * scale, wide.y * scale);
   }
 
   // `place` is that of the lane's first two weights in the stage's box.
