@@ -15,6 +15,11 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
 
 
+def check_filter(filter: object) -> None:
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
+
+
 def _restore(module: nn.Module, kind: type, state: dict[str, Any], tables: dict[str, Any]) -> None:
     object.__setattr__(module, "__class__", kind)
     vars(module).clear()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._changes import Model, all_or_nothing, check_model
+from ._changes import Model, all_or_nothing, check_filter, check_model
 from ._choices import check_choice
 from ._libraries import adapter_modules, unwrapped
 from ._progress import with_progress
@@ -53,8 +53,7 @@ def quantize_weights(
     """
     check_model(model)
     check_choice("scaling", scaling, SCALINGS)
-    if filter is not None and not callable(filter):
-        raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
+    check_filter(filter)
     chosen, left = select(model, filter)
     chosen_stacks = select_stacks(model, filter)
     if not chosen and not chosen_stacks:

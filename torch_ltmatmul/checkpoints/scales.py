@@ -54,13 +54,16 @@ def _input_scale(scale: StoredTensor) -> Tensor:
     return value
 
 
+def lacks_scale(weight: StoredTensor) -> ValueError:
+    return ValueError(
+        f"the checkpoint lacks {weight.name}_scale (or {weight.name}_scale_inv) for its FP8 weight"
+    )
+
+
 def read_scales(weight: StoredTensor, scheme: Scheme, take: Take) -> Scales:
     scale = take(WEIGHT_SCALES)
     if scale is None:
-        raise ValueError(
-            f"the checkpoint lacks {weight.name}_scale (or {weight.name}_scale_inv) for its "
-            "FP8 weight"
-        )
+        raise lacks_scale(weight)
     size = weight.shape[::-1] if scheme.widened else weight.shape
     weight_scale, granularity = _weight_scale(scale, size, scheme)
     static = None if scheme.static is False else take(INPUT_SCALES)

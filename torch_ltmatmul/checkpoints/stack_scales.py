@@ -10,7 +10,7 @@ from ..quantized.weights import GRANULARITIES, Scales, weight_granularity
 from .files import StoredTensor
 from .formats import STACK_INPUT_SCALES, STACK_SCALES, Schemes
 from .names import Names
-from .scales import read_scale, read_scales
+from .scales import lacks_scale, read_scale, read_scales
 
 
 def _misfit(scale: StoredTensor, shapes: str, weight: StoredTensor) -> ValueError:
@@ -52,10 +52,7 @@ class StackReader:
         self._take(*(each + end for each in (weight.name, name) for end in STACK_INPUT_SCALES))
         scale = self._take(*(each + end for each in (weight.name, name) for end in STACK_SCALES))
         if scale is None:
-            raise ValueError(
-                f"the checkpoint lacks {weight.name}_scale (or {weight.name}_scale_inv) for its "
-                "FP8 weight"
-            )
+            raise lacks_scale(weight)
         return scale
 
     def _whole(self, stack: Stack, weight: StoredTensor, scale: StoredTensor) -> Tensor:

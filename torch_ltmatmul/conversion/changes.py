@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from torch import nn
 
-from .._changes import Model, all_or_nothing, check_model
+from .._changes import Model, all_or_nothing, check_filter, check_model
 from .._choices import check_choice
 from .._classes import Override, override_of, replace_class, stock_class, subclass
 from .._matching.tracing import Doubt
@@ -125,8 +125,7 @@ def convert(
     """
     check_model(model)
     check_choice("fp8", fp8, (None, *BLOCK_SCALINGS))
-    if filter is not None and not callable(filter):
-        raise TypeError(f"filter must be a function of (module, name), but got {filter!r}")
+    check_filter(filter)
     if not isinstance(logits, bool):
         raise TypeError(f"logits must be True or False, but got {logits!r}")
     skipped = checked_kinds(skip)
