@@ -75,6 +75,7 @@ def test_training_is_three_cublaslt_gemms(dtype, activation, shape, rules):
     ("shape", "last"),
     [
         ((512, 2048, 2048), "grad_weight"),
+        ((511, 2049, 2049), "grad_weight"),
         ((513, 2048, 2048), "grad_input"),
         (ALIGNED, "grad_input"),
     ],
