@@ -199,9 +199,10 @@ constexpr auto kBiasGradientRoutes = std::to_array<RouteRow<BiasGradientStep>>({
     {Route::kBgradB, has_grad_for_a, sum_in_epilogue},
 });
 
-// Runs the weight gradient's GEMM, and returns the bias gradient.
+// Runs the weight gradient's GEMM if there is one, and returns the bias gradient.
 Tensor weight_and_bias_gradient(const Context& context, const Gemm& gemm, const Matrix& grad,
-                                bool transposed) {
+                                ScalarType dtype, bool transposed) {
+  if (!gemm.out) return column_sums(context, grad, dtype);
   const bool aligned = grad.alignment() == 16 && gemm.b.alignment() == 16;
   return run_step(kBiasGradientRoutes, {context, gemm, grad, transposed},
                   {bias_gradient_route(context, gemm, aligned), context.policy().bias_gradient,
@@ -256,13 +257,10 @@ TensorTriple linear_backward(const Tensor& grad_output, const MaybeTensor& input
 
   const bool input_first = weight && input_gradient_goes_first(to_input);
   if (input_first) multiply(context, to_input, {"grad_input"});
-  const bool bias_is_left = bias_grad && !grad_bias.defined();
-  if (input && bias_is_left) {
-    grad_bias = weight_and_bias_gradient(context, to_weight, grad, transposed);
+  if (bias_grad && !grad_bias.defined()) {
+    grad_bias = weight_and_bias_gradient(context, to_weight, grad, parameter_dtype, transposed);
   } else if (input) {
     multiply(context, to_weight, {"grad_weight"});
-  } else if (bias_is_left) {
-    grad_bias = column_sums(context, grad, parameter_dtype);
   }
   if (weight && !input_first) multiply(context, to_input, {"grad_input"});
   const Tensor& grad_weight = to_weight.out.owner;
