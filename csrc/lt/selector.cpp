@@ -52,6 +52,11 @@ Problem without_split_k(Problem problem) {
   return problem;
 }
 
+// The problem whose suggestions give the default.
+Problem asked_for(const Problem& problem) {
+  return has_long_sum(problem) ? problem : bucket_of(problem);
+}
+
 // The problem without anything that depends on which rows are in the batch, or where they lie.
 // A carve-out comes and goes with communication, so it must not change the bits either.
 Problem invariant_reference(const Problem& problem) {
@@ -125,7 +130,7 @@ std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
 
 std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
-  const Problem bucket = bucket_of(problem);
+  const Problem bucket = asked_for(problem);
   const std::vector<Algorithm> algorithms = remembered(bucket);
   if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
   auto chosen = first_admitted(problem, algorithms, any);
@@ -168,7 +173,7 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
 bool Selector::can_refine(const Problem& problem, const Config& chosen) {
   // Where the tokens are K, the edge's tile is as good as the exact count's.
   return problem.tokens == Tokens::kN && same_bits(problem, chosen, chosen) &&
-         bucket_of(problem) != problem;
+         !has_long_sum(problem) && bucket_of(problem) != problem;
 }
 
 Algorithm Selector::refine(const Problem& problem, const Algorithm& chosen) {

@@ -45,6 +45,14 @@ TEST_F(SelectorTest, AsksOnceForMergedBuckets) {
   EXPECT_EQ(library.asked(), Counts{128});
 }
 
+TEST_F(SelectorTest, ALongSumWithFewOutputsHasNoBucket) {
+  const auto down = [](int64_t tokens) { return linear(tokens, 8192, 1024); };
+  for (const int64_t tokens : {258, 259, 258, 768}) EXPECT_EQ(choose(down(tokens)), hopper(tokens));
+  EXPECT_EQ(choose(down(769)), hopper(1024));
+  EXPECT_EQ(library.asked(), (Counts{258, 259, 768, 1024}));
+  EXPECT_FALSE(Selector::can_refine(down(258), hopper(0)));
+}
+
 TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
   for (const int64_t tokens : {100, 97, 112, 5000, 1, 99}) {
     const Algorithm fresh = Selector(library).choose(linear(tokens)).value_or(Algorithm{});
