@@ -17,6 +17,10 @@ constexpr int64_t kDgeluFamily = 39;
 // it they take turns, so that one's epilogue runs beside the other's products.
 constexpr int64_t kCooperative = 4;
 
+bool is_measured(const Problem& problem) {
+  return problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
+}
+
 bool is_fast_choice(const Problem& problem, const Config& config) {
   const bool fills_gpu_often = problem.m * problem.n >= int64_t{1} << 23;
   if (problem.k == 1) return config.id == kOuterProductFamily;
@@ -102,9 +106,7 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
 
 std::optional<Config> propose(const Problem& problem, const Config& first_choice) {
   const EpilogueInfo& epilogue = info(problem.epilogue);
-  if (problem.measured_gpu == 0 || element_bytes(problem.a.type) != 2 || problem.batch != 1) {
-    return std::nullopt;
-  }
+  if (!is_measured(problem) || problem.batch != 1) return std::nullopt;
   if (first_choice.id == kAmpereFamily) return shallower(problem, first_choice);
   if (first_choice.id != kHopperFamily) return std::nullopt;
   if (first_choice.splits_k()) return unsplit(problem, first_choice);
@@ -115,11 +117,16 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
   return taking_turns(problem, first_choice);
 }
 
+// With a bias, the splits that need more mostly lose to the kernels that it offers without them.
+int64_t useful_workspace(const Problem& problem) {
+  const bool spares = is_measured(problem) && info(problem.epilogue).adds_bias();
+  return spares ? std::min<int64_t>(problem.workspace_limit, 1 << 20) : problem.workspace_limit;
+}
+
 void rank(const Problem& problem, std::vector<Algorithm>& algorithms) {
   const auto place = [&](const Algorithm& algorithm) {
     if (rounds_partial_sums(problem, algorithm.config)) return 2;
-    const bool measured = problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
-    return measured && is_fast_choice(problem, algorithm.config) ? 0 : 1;
+    return is_measured(problem) && is_fast_choice(problem, algorithm.config) ? 0 : 1;
   };
   std::ranges::stable_sort(
       algorithms, [&](const Algorithm& a, const Algorithm& b) { return place(a) < place(b); });

@@ -13,6 +13,9 @@ namespace ltmatmul::lt {
 // The library may not have it.
 std::optional<Config> propose(const Problem& problem, const Config& first_choice);
 
+// How much of the problem's workspace the heuristic is to know of, for a long sum.
+int64_t useful_workspace(const Problem& problem);
+
 // Moves preferred algorithms to the front, and otherwise keeps the heuristic's order.
 void rank(const Problem& problem, std::vector<Algorithm>& algorithms);
 

@@ -53,8 +53,10 @@ Problem without_split_k(Problem problem) {
 }
 
 // The problem whose suggestions give the default.
-Problem asked_for(const Problem& problem) {
-  return has_long_sum(problem) ? problem : bucket_of(problem);
+Problem asked_for(Problem problem) {
+  if (!has_long_sum(problem)) return bucket_of(problem);
+  problem.workspace_limit = useful_workspace(problem);
+  return problem;
 }
 
 // The problem without anything that depends on which rows are in the batch, or where they lie.

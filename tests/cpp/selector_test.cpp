@@ -53,6 +53,19 @@ TEST_F(SelectorTest, ALongSumWithFewOutputsHasNoBucket) {
   EXPECT_FALSE(Selector::can_refine(down(258), hopper(0)));
 }
 
+TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{hopper(0, problem.workspace_limit > 1 << 20 ? 2 : 1)};
+  };
+  Problem problem = linear(160, 8192, 3072);
+  problem.workspace_limit = 32 << 20;
+  EXPECT_EQ(choose(problem), hopper(0, 2));
+  problem.epilogue = Epilogue::kBias;
+  EXPECT_EQ(choose(problem), hopper(0));
+  problem.measured_gpu = 0;
+  EXPECT_EQ(choose(problem), hopper(0, 2));
+}
+
 TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
   for (const int64_t tokens : {100, 97, 112, 5000, 1, 99}) {
     const Algorithm fresh = Selector(library).choose(linear(tokens)).value_or(Algorithm{});
