@@ -51,14 +51,6 @@ Problem bucket_of(const Problem& problem) {
   return at_edge(problem);
 }
 
-// On an H100, none of 5,891 drawn layers outside these limits was split.
-bool has_long_sum(const Problem& problem) {
-  return problem.tokens == Tokens::kN && problem.batch == 1 && problem.batch_invariant == 0 &&
-         problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE &&
-         problem.k >= std::max<int64_t>(3072, 2 * problem.m) &&
-         problem.m * problem.n <= 96 * problem.k;
-}
-
 double estimated_microseconds(const Problem& problem) {
   constexpr double kFlopsPerMicrosecond = 7e8;
   constexpr double kBytesPerMicrosecond = 2.5e6;

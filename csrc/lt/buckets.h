@@ -15,13 +15,9 @@ Problem with_tokens(const Problem& problem, int64_t tokens);
 // The problem at its bucket's edge, or the problem itself where it has no bucket.
 Problem at_edge(const Problem& problem);
 
-// The problem whose suggestions serve this one: that at its edge. Where the GEMM's time
+// The problem that stands for this one's bucket: that at its edge. Where the GEMM's time
 // hardly changes across them, two or four buckets are merged into one.
 Problem bucket_of(const Problem& problem);
-
-// Whether the sum is so long, and the outputs so few, that the heuristic may split it. How it does
-// varies inside a bucket, and the edge's split can take almost twice the time at another count.
-bool has_long_sum(const Problem& problem);
 
 // A rough time for the problem on a large GPU, in microseconds.
 double estimated_microseconds(const Problem& problem);

@@ -13,6 +13,10 @@ namespace ltmatmul::lt {
 // The library may not have it.
 std::optional<Config> propose(const Problem& problem, const Config& first_choice);
 
+// Whether the sum is so long, and the outputs so few, that the heuristic may split it. How it does
+// varies inside a bucket, and the edge's split can take almost twice the time at another count.
+bool has_long_sum(const Problem& problem);
+
 // How much of the problem's workspace the heuristic is to know of, for a long sum.
 int64_t useful_workspace(const Problem& problem);
 

@@ -51,6 +51,7 @@ TEST_F(SelectorTest, ALongSumWithFewOutputsHasNoBucket) {
   EXPECT_EQ(choose(down(769)), hopper(1024));
   EXPECT_EQ(library.asked(), (Counts{258, 259, 768, 1024}));
   EXPECT_FALSE(Selector::can_refine(down(258), hopper(0)));
+  EXPECT_EQ(choose(linear(2049, 151936, 1024)), hopper(2560));  // its tiles fill the GPU
 }
 
 TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
