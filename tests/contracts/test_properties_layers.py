@@ -161,7 +161,9 @@ class Reference:
         )
         taken = {gemm.route.split("+")[0] for gemm in gemms}
         self.dequantized = "dequantized" in taken
-        uncast = any(g.op == "forward" and g.route.startswith(("weight_only", "widened")) for g in gemms)
+        uncast = any(
+            g.op == "forward" and g.route.startswith(("weight_only", "widened")) for g in gemms
+        )
         self.weight_only = case.scaling == "weight_only" or uncast
         self.static_scale = tensors.get("input_scale")
         self.values = {name: exactly(tensor) for name, tensor in tensors.items()}
