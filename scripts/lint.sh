@@ -21,7 +21,8 @@ tidy() {
 
 nvcc=$(realpath "$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)")
 cuda=${CUDA_HOME:-${nvcc%/bin/nvcc}}
-torch=$(python -c 'import torch; print(torch.__path__[0])') || exit
+torch=$(python -c 'from build_support.pytorch import importable_torch
+print(importable_torch().include_folders()[0].parent)') || exit
 
 # Kernels keep registers and shared memory in C arrays, which loads and inline PTX fill later.
 cuda_exceptions=-modernize-avoid-c-arrays,-cppcoreguidelines-init-variables

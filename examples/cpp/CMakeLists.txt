@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(mlp_from_cpp CXX)
 
-# The folder with LibTorch's include/ and lib/. Python's torch package is one.
+# The folder with LibTorch's include/ and lib/: pip's torch package, or a conda environment.
 set(TORCH_DIR "" CACHE PATH "LibTorch, in the version that torch_ltmatmul was built for")
 find_library(C10 c10 PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)
 find_library(TORCH_CPU torch_cpu PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH REQUIRED)

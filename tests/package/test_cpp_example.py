@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 import torch_ltmatmul as lt
+from build_support.pytorch import importable_torch
 
 SOURCE = Path(__file__).parents[2] / "examples" / "cpp"
 LIBRARY = Path(lt.__file__).with_name("_C.so")
@@ -25,7 +25,8 @@ def program(tmp_path_factory):
         pytest.skip("needs CMake")
     build = tmp_path_factory.mktemp("cpp")
     generator = [] if shutil.which("make") else ["-GNinja"]
-    run("cmake", *generator, "-S", SOURCE, "-B", build, f"-DTORCH_DIR={torch.__path__[0]}")
+    libtorch = importable_torch().include_folders()[0].parent
+    run("cmake", *generator, "-S", SOURCE, "-B", build, f"-DTORCH_DIR={libtorch}")
     run("cmake", "--build", build)
     return build / "mlp"
 
