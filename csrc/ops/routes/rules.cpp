@@ -122,6 +122,9 @@ bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::Narro
   if (!context.is_measured() || !of_width) return false;
   const int64_t outputs = std::min({gemm.m(), gemm.k(), gemm.n()});
   const int64_t elements = gemm.m() * gemm.k() * gemm.n() / outputs;
+  // For one token our forward has a single block, where cuBLASLt shares out a long sum.
+  if (size == kernels::NarrowSize::kN && gemm.m() == 1 && gemm.n() > 1 && elements >= 1 << 14)
+    return false;
   if (outputs <= 2 || !uses_tensor_cores(gemm.a.dtype())) return true;
   if (size == kernels::NarrowSize::kN) return elements <= 1 << 24;
   return elements <= (outputs <= 4 ? 1 << 23 : 1 << 21);
