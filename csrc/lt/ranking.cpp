@@ -125,6 +125,10 @@ bool has_long_sum(const Problem& problem) {
          problem.m * problem.n <= std::min<int64_t>(96 * problem.k, 1 << 21);
 }
 
+bool has_older_kernels(const Problem& problem) {
+  return is_measured(problem) && problem.tokens == Tokens::kN && (problem.m | problem.k) % 8 != 0;
+}
+
 // With a bias, the splits that need more mostly lose to the kernels that it offers without them.
 int64_t useful_workspace(const Problem& problem) {
   if (!info(problem.epilogue).adds_bias()) return problem.workspace_limit;

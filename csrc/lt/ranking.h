@@ -17,6 +17,10 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
 // varies inside a bucket, and the edge's split can take almost twice the time at another count.
 bool has_long_sum(const Problem& problem);
 
+// Whether the problem is unaligned. Its kernels then differ from count to count, and no two are
+// known to give the same bits, so it could never move from its bucket's.
+bool has_older_kernels(const Problem& problem);
+
 // How much of the problem's workspace the heuristic is to know of, for a long sum.
 int64_t useful_workspace(const Problem& problem);
 

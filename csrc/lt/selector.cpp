@@ -54,7 +54,7 @@ Problem without_split_k(Problem problem) {
 
 // The problem whose suggestions give the default.
 Problem asked_for(Problem problem) {
-  if (!has_long_sum(problem)) return bucket_of(problem);
+  if (!has_long_sum(problem)) return has_older_kernels(problem) ? problem : bucket_of(problem);
   problem.workspace_limit = useful_workspace(problem);
   return problem;
 }

@@ -67,6 +67,11 @@ TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
   EXPECT_EQ(choose(problem), hopper(0, 2));
 }
 
+TEST_F(SelectorTest, AnUnalignedLayerHasNoBucket) {
+  EXPECT_EQ(choose(linear(2, 768, 50257)), hopper(2));
+  EXPECT_EQ(choose(linear(2, 768, 50264)), hopper(8));
+}
+
 TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
   for (const int64_t tokens : {100, 97, 112, 5000, 1, 99}) {
     const Algorithm fresh = Selector(library).choose(linear(tokens)).value_or(Algorithm{});
@@ -94,7 +99,9 @@ TEST_F(SelectorTest, AsksForTheExactSizeWhenTheBucketsAlgorithmsCannotRunIt) {
   library.workspace = [](const Problem& problem, const Config& config) {
     return config == hopper(problem.n) ? std::optional<size_t>(0) : std::nullopt;
   };
-  EXPECT_EQ(choose(linear(100, 4096, 4095)), hopper(100));  // unaligned, and so checked
+  Problem problem = linear(100);
+  problem.measured_gpu = 0;  // and so checked
+  EXPECT_EQ(choose(problem), hopper(100));
   EXPECT_EQ(library.asked(), (Counts{128, 100}));
 }
 
@@ -344,9 +351,9 @@ TEST_F(SelectorTest, InvarianceFailsRatherThanChangeTheBits) {
 TEST_F(SelectorTest, CandidatesStartWithTheRefinedDefaultAndAreDistinctAndSafe) {
   library.heuristic = [](const Problem& problem) {
     if (problem.n == 128) return Configs{hopper(0)};
-    return Configs{hopper(1, 2), hopper(2, 3), hopper(3), hopper(4), hopper(4)};
+    return Configs{hopper(1, 2), hopper(2, 9), hopper(3), hopper(4), hopper(4)};
   };
-  EXPECT_EQ(configs_of(selector.candidates(linear(100, 3074), 10)),
+  EXPECT_EQ(configs_of(selector.candidates(linear(100, 4616), 10)),
             (Configs{hopper(3), hopper(1, 2), hopper(4)}));
 }
 
