@@ -107,3 +107,10 @@ class TestOnHopper:
         assert "narrow" not in routes_of_training((1188, 5120, 8))
         assert "narrow" not in routes_of_training((8192, 4096, 4))
         assert "narrow" not in routes_of_training((3, 1024, 1024))
+
+    def test_one_tokens_long_sum_is_left_to_the_library_in_the_forward(self):
+        forward, *gradients = routes_of_training((1, 8192, 4))
+        assert forward != "narrow"
+        assert gradients == ["narrow"] * 2
+        for shape in (1, 1024, 4), (1, 16384, 1), (2, 8192, 4):
+            assert routes_of_training(shape) == ["narrow"] * 3
