@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._torch_private import has_hooks
+
 _HEAD_GETTERS = ("get_output_embeddings", "get_classifier")  # of transformers and of timm
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 
@@ -147,7 +149,7 @@ def is_offloaded(module: nn.Module) -> bool:
     return any(getattr(hook, "offload", False) for hook in chained_hooks(module))
 
 
-def is_only_placed(module: nn.Module) -> bool:
+def _is_only_placed(module: nn.Module) -> bool:
     """Whether Accelerate does no more for `module` than choose the device of its input."""
     hook = accelerate_hook(module)
     if hook is None:
@@ -182,3 +184,8 @@ def has_foreign_forward(module: nn.Module) -> bool:
         forward = vars(module).get("_old_forward")
     is_bound = getattr(forward, "__self__", None) is module
     return not (is_bound and getattr(forward, "__func__", None) is type(module).forward)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call does more than run the class's `forward` on Accelerate's choice of device."""
+    return has_hooks(module) or has_foreign_forward(module) or not _is_only_placed(module)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._libraries import has_foreign_forward, is_offloaded, is_only_placed, moves_input
-from .._torch_private import has_hooks, is_intercepted, is_under_fsdp, without_subclasses
+from .._libraries import is_hooked, is_offloaded, moves_input
+from .._torch_private import is_intercepted, is_under_fsdp, without_subclasses
 from .._unscaled import WEIGHT_DTYPE
 from ..activations import Activation
 from ..functional import lora_block, lora_linear
@@ -55,7 +55,7 @@ def _interception(module: nn.Module, device: torch.device) -> str | None:
     """What would be lost if a module that `is_intercepted` were not called."""
     if is_offloaded(module):
         return "has its weights offloaded"
-    if has_hooks(module) or has_foreign_forward(module) or not is_only_placed(module):
+    if is_hooked(module):
         return "has a hook"
     return "has a hook that moves its input" if moves_input(module, device) else None
 

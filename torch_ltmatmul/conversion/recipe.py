@@ -11,15 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._classes import Method, Override, override_of, subclass
-from .._libraries import (
-    accelerate_hook,
-    has_foreign_forward,
-    is_offloaded,
-    is_only_placed,
-    moves_input,
-)
+from .._libraries import accelerate_hook, is_hooked, is_offloaded, moves_input
 from .._matching.blocks import OpName
-from .._torch_private import has_global_hooks, has_hooks, is_intercepted
+from .._torch_private import has_global_hooks, is_intercepted
 from ..activations import Activation
 from ..functional import BlockScaling, gated_mlp, linear, linear_fp8, mlp, packed_gated_mlp
 from .adapters import (
@@ -253,7 +247,7 @@ def resolve(block: nn.Module, recipe: Recipe, input: Any = None) -> Modules | tu
             if is_intercepted(module):
                 if is_offloaded(module):
                     return path, "has its weights offloaded"
-                if has_hooks(module) or has_foreign_forward(module) or not is_only_placed(module):
+                if is_hooked(module):
                     return path, "has a hook"
                 is_dispatched = True
             if attributes and (change := _change(module, attributes)):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._classes import Method
-from ..._libraries import has_foreign_forward, is_only_placed, moves_input
-from ..._torch_private import has_global_hooks, has_hooks, is_intercepted
+from ..._libraries import is_hooked, moves_input
+from ..._torch_private import has_global_hooks, is_intercepted
 from ...nn import Linear
 from .loss import causal_loss
 from .patches import names_in, passing_for
@@ -34,9 +34,7 @@ def is_bare(head: Any) -> bool:
     """Whether calling `head` does no more than `F.linear` on its parameters."""
     if type(head) not in (Linear, nn.Linear) or has_global_hooks():
         return False
-    if is_intercepted(head) and (
-        has_hooks(head) or has_foreign_forward(head) or not is_only_placed(head)
-    ):
+    if is_intercepted(head) and is_hooked(head):
         return False
     parameters = head._parameters
     return "weight" in parameters and "bias" in parameters
