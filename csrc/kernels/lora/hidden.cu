@@ -50,7 +50,7 @@ __device__ Packed packed(const Values& values) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int first = i % 2 * 2;
-    result.at[i / 2][i % 2] = rounded_pair<T>({values[i / 2][first], values[i / 2][first + 1]});
+    result.at[i / 2][i % 2] = pack<T>(values[i / 2][first], values[i / 2][first + 1]);
   }
   return result;
 }
@@ -155,7 +155,7 @@ class Walk {
   }
 
   __device__ void fill_with_ones() {
-    const unsigned ones = rounded_pair<T>({1, 1});
+    const unsigned ones = pack<T>(1, 1);
     for (auto& slots : shared_.next[kUp]) slots[threadIdx.x] = {ones, ones, ones, ones};
   }
 

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <initializer_list>
 
+#include "kernels/fragments.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/pointwise/functors.cuh"
 
@@ -77,19 +78,6 @@ struct Place : Columns {
     }
   }
 };
-
-template <typename T>
-__device__ unsigned rounded_pair(float2 values) {
-  unsigned bits;
-  if constexpr (std::is_same_v<T, __half>) {
-    const __half2_raw pair = __float22half2_rn(values);
-    memcpy(&bits, &pair, sizeof(bits));
-  } else {
-    const __nv_bfloat162_raw pair = __float22bfloat162_rn(values);
-    memcpy(&bits, &pair, sizeof(bits));
-  }
-  return bits;
-}
 
 __device__ inline unsigned part_of(uint4 word, int i) {
   if (i < 2) return i == 0 ? word.x : word.y;
@@ -167,8 +155,7 @@ struct Chunk {
     if constexpr (sizeof(T) == 2) {
       unsigned pairs[kChunk / 2];
 #pragma unroll
-      for (int i = 0; i < kChunk; i += 2)
-        pairs[i / 2] = rounded_pair<T>({values[i], values[i + 1]});
+      for (int i = 0; i < kChunk; i += 2) pairs[i / 2] = pack<T>(values[i], values[i + 1]);
       memcpy(chunk.words, pairs, sizeof(words));
     } else {
       memcpy(chunk.words, values, sizeof(words));

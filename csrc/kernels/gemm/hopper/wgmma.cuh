@@ -127,25 +127,4 @@ __device__ void multiply_add(float (&sums)[kCount], const uint32_t (&a)[4], uint
 }
 // clang-format on
 
-// Two neighbouring 16-bit elements in a register.
-template <typename T>
-__device__ uint32_t pack(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-template <typename T>
-__device__ float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(&pair));
-  } else {
-    return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xFFFF0000U)};
-  }
-}
-
 }  // namespace ltmatmul::kernels::hopper
