@@ -36,7 +36,7 @@ def force_route(*names: Route) -> Iterator[None]:
     | a gate, forward and backward | `fused_gate`, `unfused` |
     | experts, in the place of a gate's | `grouped`, `streamed`, `grouped_mm`, `looped`, `tiled` |
     | a bias gradient | `bgradb`, `column_sum` |
-    | unaligned operands, or a size under 8 | `padded`, `unpadded`, `narrow` |
+    | unaligned operands, or one small size | `padded`, `unpadded`, `narrow` |
     | FP8 operands | `dequantized` |
     | an FP8 weight against a 16-bit input | `weight_only`, `widened`, `dequantized` |
 

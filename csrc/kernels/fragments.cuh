@@ -56,6 +56,15 @@ __device__ void multiply_add(float (&sums)[4], const Quad& a, unsigned upper, un
   }
 }
 
+// The same for 32 of k, of which a lane holds eight consecutive elements: of a's rows lane / 4 and
+// lane / 4 + 8, and of b's column lane / 4. The order of k is free as long as a and b agree.
+template <typename T>
+__device__ void multiply_chunks(float (&sums)[4], const uint4& upper, const uint4& lower,
+                                const uint4& column) {
+  multiply_add<T>(sums, Quad{{upper.x, lower.x, upper.y, lower.y}}, column.x, column.y);
+  multiply_add<T>(sums, Quad{{upper.z, lower.z, upper.w, lower.w}}, column.z, column.w);
+}
+
 // Each lane names row lane % 8 of matrix lane / 8, in shared memory.
 template <bool kTransposed>
 __device__ Quad load_quad(uint32_t address) {

@@ -1,4 +1,4 @@
-"""The route for a GEMM with one size under 8."""
+"""The route for a GEMM with one small size."""
 
 import itertools
 from functools import partial
@@ -51,6 +51,28 @@ def test_whole_numbers_are_exact_at_every_edge(dtype, n):
             assert_rounded_once((make(m, k), make(n, k), make(n)), make(m, n))
 
 
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=name_of)
+@pytest.mark.parametrize("few", [1, 8, 9, 16, 17, 32])
+def test_a_16_bit_forward_takes_up_to_32_outputs_or_tokens(dtype, few):
+    """The sizes reach each number of warps for a row, and blocks of one tile and of two."""
+    make = partial(integers, dtype=dtype, device="cuda")
+    sizes = [*itertools.product((33, 1001, 2203), (8, 136, 264, 520, 4104)), (70001, 264)]
+    for many, k in sizes:
+        for m, n in (many, few), (few, many):
+            x, w, b = make(m, k), make(n, k), make(n)
+            with lt.force_route("narrow"):
+                assert routes_in(lt.linear, x, w, b) == ["narrow"]
+                actual, bare = lt.linear(x, w, b), lt.linear(x, w)
+            assert_equal(actual, stock_linear(*to_float64(x, w, b)).to(dtype))
+            assert_equal(bare, stock_linear(*to_float64(x, w)).to(dtype))
+
+
+def test_more_than_that_or_float32_is_left_to_the_library():
+    with lt.force_route("narrow"):
+        assert "narrow" not in routes_of_training((33, 64, 33))
+        assert "narrow" not in routes_of_training((33, 64, 9), torch.float32)
+
+
 @each_dtype
 @pytest.mark.parametrize("m", [1, 3, 7])
 def test_a_few_tokens_can_be_the_narrow_size_of_the_gradients(dtype, m):
@@ -62,18 +84,20 @@ def test_a_few_tokens_can_be_the_narrow_size_of_the_gradients(dtype, m):
 
 @each_dtype
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_it_is_accurate_in_every_layout(dtype, layout):
-    x, w, b = linear_operands(600, 264, 3, dtype, "cuda")
-    grad = randn(600, 3, dtype=dtype, device="cuda")
+@pytest.mark.parametrize(("m", "n"), [(600, 3), (600, 21), (2, 601)])
+def test_it_is_accurate_in_every_layout(dtype, layout, m, n):
+    x, w, b = linear_operands(m, 264, n, dtype, "cuda")
+    grad = randn(m, n, dtype=dtype, device="cuda")
     with lt.force_route("narrow"):
         check_linear(layout(x), w, b, "silu")
         check_linear(x, layout(w), b)
         check_linear(x, w, grad=layout(grad))
 
 
-def test_a_nan_stays_in_its_row_and_its_output():
-    x, w, b = linear_operands(9, 64, 3, torch.bfloat16, "cuda")
-    x[8, 5] = w[2, 7] = torch.nan
+@pytest.mark.parametrize("n", [2, 3, 41])
+def test_a_nan_stays_in_its_row_and_its_output(n):
+    x, w, b = linear_operands(9, 64, n, torch.bfloat16, "cuda")
+    x[-1, 5] = w[-1, 7] = torch.nan
     with lt.force_route("narrow"):
         assert_equal(lt.linear(x, w, b).isnan(), stock_linear(x, w, b).isnan())
 
@@ -105,12 +129,20 @@ class TestOnHopper:
     def test_a_head_takes_it_and_a_few_tokens_do_not(self):
         assert routes_of_training((1188, 5120, 1)) == ["narrow"] * 3
         assert "narrow" not in routes_of_training((1188, 5120, 8))
-        assert "narrow" not in routes_of_training((8192, 4096, 4))
+        assert "narrow" not in routes_of_training((8192, 4096, 4))[1:]
         assert "narrow" not in routes_of_training((3, 1024, 1024))
 
+    def test_a_few_tokens_take_it_where_the_outputs_are_unaligned(self):
+        assert routes_of_training((2, 256, 5001)) == ["narrow"] * 3
+        forward, *gradients = routes_of_training((16, 256, 5001))
+        assert forward == "narrow"
+        assert "narrow" not in gradients
+
     def test_one_tokens_long_sum_is_left_to_the_library_in_the_forward(self):
-        forward, *gradients = routes_of_training((1, 8192, 4))
-        assert forward != "narrow"
-        assert gradients == ["narrow"] * 2
-        for shape in (1, 1024, 4), (1, 16384, 1), (2, 8192, 4):
-            assert routes_of_training(shape) == ["narrow"] * 3
+        def route(m, k, n, bias=False):
+            operands = linear_operands(m, k, n, torch.bfloat16, "cuda")
+            return routes_in(lt.linear, *operands[: 2 + bias])
+
+        assert route(1, 8192, 4) == ["plain"]
+        for case in (1, 1024, 4), (1, 16384, 1), (2, 8192, 4), (1, 8192, 4, True):
+            assert route(*case) == ["narrow"]

@@ -52,8 +52,7 @@ class Share {
         multiply_add<T>(sums, widened(upper.z, lower.z), second.x, second.y);
         multiply_add<T>(sums, widened(upper.w, lower.w), second.z, second.w);
       } else {
-        multiply_add<T>(sums, {{upper.x, lower.x, upper.y, lower.y}}, first.x, first.y);
-        multiply_add<T>(sums, {{upper.z, lower.z, upper.w, lower.w}}, first.z, first.w);
+        multiply_chunks<T>(sums, upper, lower, first);
       }
     }
   }

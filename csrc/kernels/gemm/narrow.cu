@@ -1,5 +1,6 @@
 // Each kernel is compiled for a `kCount` of 1, 2, 4 and 8, which the narrow size is rounded up to.
 #include "kernels/gemm/narrow.h"
+#include "kernels/gemm/narrow_tiles.h"
 #include "kernels/pointwise/column_sums.cuh"
 
 namespace ltmatmul::kernels {
@@ -163,9 +164,13 @@ template <typename T, int kCount>
 cudaError_t launch_narrow(const Narrow& args, const Queue& queue) {
   const auto [m, n, dtype] = args.extent;
   if (args.size == NarrowSize::kN) {
-    const dim3 threads = threads_for_n(args, queue);
-    return launch(narrow_n_kernel<T, kCount>, ceil_div(m, int64_t{threads.y} * kRowsAtOnce),
-                  threads, queue, args);
+    if constexpr (sizeof(T) == 2 && kCount > 2) {  // the kernel above would wait for its arithmetic
+      return narrow_tiles(args, queue);
+    } else {
+      const dim3 threads = threads_for_n(args, queue);
+      return launch(narrow_n_kernel<T, kCount>, ceil_div(m, int64_t{threads.y} * kRowsAtOnce),
+                    threads, queue, args);
+    }
   }
   if (args.size == NarrowSize::kK) {
     const Tiling tiling(args.extent, 32, m * n >= 1 << 24 ? 2 * kRowsAtOnce : kRowsAtOnce);
@@ -189,6 +194,7 @@ size_t narrow_scratch_bytes(const Narrow& args, const Queue& queue) {
 cudaError_t narrow_gemm(const Narrow& args, const Queue& queue) {
   const int64_t sizes[] = {args.extent.rows, args.k, args.extent.columns};
   const int64_t count = sizes[static_cast<int>(args.size)];
+  if (args.out_is_transposed) return narrow_tiles(args, queue);
   return with_type(args.extent.dtype, [&]<typename T>() {
     if constexpr (std::is_same_v<T, double>) {
       return cudaErrorInvalidValue;

@@ -1,5 +1,5 @@
-// Products with one size under 8, as a head with a few outputs has them forward and backward. Each
-// reads or writes one large matrix once, so memory sets its time and it needs no tensor cores.
+// Products with one small size, as a head with a few outputs has them forward and backward. Each
+// reads or writes one large matrix once, so memory sets its time.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 namespace ltmatmul::kernels {
 
 inline constexpr int64_t kMostNarrow = 7;
+inline constexpr int64_t kMostNarrowInTiles = 32;  // for kN in 16 bits, on tensor cores
 
 enum class NarrowSize : uint8_t { kM, kK, kN };
 
@@ -19,12 +20,13 @@ struct Narrow {
   Extent extent;  // of out, with the dtype of a and b, which is not kDouble
   int64_t k = 0;
   Rows a;
-  bool a_is_transposed = false;  // never for kN
-  Rows b;                        // for kN its transpose
-  const void* bias = nullptr;    // only for kN
-  Rows out;                      // contiguous
-  bool wide_out = false;         // out is float32
-  void* scratch = nullptr;       // of narrow_scratch_bytes
+  bool a_is_transposed = false;    // never for kN
+  Rows b;                          // for kN its transpose
+  const void* bias = nullptr;      // only for kN
+  Rows out;                        // contiguous
+  bool out_is_transposed = false;  // only for kN in 16 bits; the bias then runs along a's rows
+  bool wide_out = false;           // out is float32
+  void* scratch = nullptr;         // of narrow_scratch_bytes
 };
 cudaError_t narrow_gemm(const Narrow& args, const Queue& queue);
 size_t narrow_scratch_bytes(const Narrow& args, const Queue& queue);

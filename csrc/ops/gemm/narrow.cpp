@@ -1,6 +1,7 @@
 #include "ops/gemm/narrow.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "lt/error.h"
 #include "ops/gemm/decode.h"
@@ -24,21 +25,32 @@ bool is_bare_product(const Gemm& gemm) {
          !gemm.amax.defined();
 }
 
+// A forward on a few tokens runs as its transpose, in which they are the columns.
+void transpose(kernels::Narrow& args) {
+  args.size = NarrowSize::kN;
+  std::swap(args.extent.rows, args.extent.columns);
+  std::swap(args.a, args.b);
+  args.out_is_transposed = true;
+}
+
 }  // namespace
 
 std::optional<NarrowSize> narrow_size(const Context& context, const Gemm& gemm) {
   const int64_t least = std::min({gemm.m(), gemm.k(), gemm.n()});
-  if (least > kernels::kMostNarrow || least == 0 || !is_bare_product(gemm)) return {};
+  if (least > kernels::kMostNarrowInTiles || least == 0 || !is_bare_product(gemm)) return {};
   // The order of the sums depends on the number of rows.
   if (context.policy().batch_invariant || !may_split(gemm.a.dtype())) return {};
 
   const bool plain = gemm.epilogue == lt::Epilogue::kNone;
   const bool biased = gemm.epilogue == lt::Epilogue::kBias && gemm.vector.dtype() == gemm.a.dtype();
-  if (gemm.n() <= kernels::kMostNarrow && (plain || biased) && has_whole_chunks(gemm.a, false) &&
-      has_whole_chunks(gemm.b, true)) {
-    return NarrowSize::kN;
+  if ((plain || biased) && has_whole_chunks(gemm.a, false) && has_whole_chunks(gemm.b, true)) {
+    if (gemm.n() <= kernels::kMostNarrow) return NarrowSize::kN;
+    if (!is_16_bit(gemm.a.dtype()) || std::min(gemm.m(), gemm.n()) > kernels::kMostNarrowInTiles)
+      return {};
+    return gemm.n() <= gemm.m() ? NarrowSize::kN : NarrowSize::kM;
   }
-  if (!plain || !has_whole_chunks(gemm.b, false) || !has_whole_chunks(gemm.out, false)) return {};
+  if (least > kernels::kMostNarrow || !plain) return {};
+  if (!has_whole_chunks(gemm.b, false) || !has_whole_chunks(gemm.out, false)) return {};
   return gemm.k() <= kernels::kMostNarrow ? NarrowSize::kK : NarrowSize::kM;
 }
 
@@ -52,6 +64,7 @@ void run_narrow(const Context& context, const Gemm& gemm, NarrowSize size, const
                        .bias = gemm.epilogue == lt::Epilogue::kBias ? gemm.vector.data() : nullptr,
                        .out = gemm.out.as_rows(),
                        .wide_out = gemm.out.dtype() != gemm.a.dtype()};
+  if (size == NarrowSize::kM && gemm.b.column_major) transpose(args);
   const c10::DataPtr scratch = context.scratch(narrow_scratch_bytes(args, context.queue()));
   args.scratch = scratch.get();
   lt::require(narrow_gemm(args, context.queue()), "the narrow GEMM");

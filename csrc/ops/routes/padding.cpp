@@ -117,12 +117,13 @@ constexpr auto kPaddingRoutes = std::to_array<RouteRow<PaddingStep>>({
     {Route::kNarrow, is_narrow_step, run_narrow_step},
 });
 
-// Whether our kernel for a size under 8 would run, untuned.
+// Whether our kernel for a small size would run, untuned.
 bool would_run_narrow(const Context& context, const Gemm& gemm) {
   const auto size = narrow_size(context, gemm);
   const Route forced = context.policy().padding;
   return size && (forced == Route::kNarrow ||
-                  (forced == Route::kPlain && narrow_kernel_pays(context, gemm, *size)));
+                  (forced == Route::kPlain &&
+                   narrow_kernel_pays(context, gemm, *size, alignment_of(gemm) == 16)));
 }
 
 bool run_unaligned(const Context& context, const Gemm& gemm, const Label& label) {

@@ -32,8 +32,10 @@ constexpr double kMicrosecondsPerCopy = 2.6;
 constexpr int64_t kFewestElementsForDgelu = int64_t{1} << 25;
 
 // BGRADB starts 2 microseconds sooner than our column sum, but it reads the gradient more slowly
-// and it slows the GEMM of a large weight. The limit holds for both.
+// and it slows the GEMM of a large weight. The limit holds for both. In float16 it has older
+// kernels.
 constexpr int64_t kMostElementsForBgradB = int64_t{1} << 23;
+constexpr int64_t kMostHalfElementsForBgradB = int64_t{3} << 20;
 
 // Above this, dequantising the weight for cuBLASLt costs less than reading it again and again.
 constexpr int64_t kMostTokensForWeightOnly = 64;
@@ -90,6 +92,18 @@ bool widening_beats_cast(const WeightOnlyCase& call) {
   return tokens <= 256 && tokens * k * n <= int64_t{3} << 30;
 }
 
+bool narrow_forward_pays(const Gemm& gemm) {
+  const int64_t least = std::min(gemm.m(), gemm.n());
+  // For one token cuBLASLt shares out a long sum, though only without a bias.
+  if (gemm.m() == 1 && gemm.n() > 1)
+    return gemm.n() <= kernels::kMostNarrow && (gemm.k() < 4096 || gemm.vector);
+  if (!uses_tensor_cores(gemm.a.dtype())) return true;
+  if (!is_16_bit(gemm.a.dtype()))
+    return least <= 2 || gemm.m() * gemm.k() * gemm.n() / least <= 1 << 24;
+  // Its kernels for an odd width are much slower than those for an even one.
+  return least <= 16 || gemm.n() % 2 == 1;
+}
+
 }  // namespace
 
 bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& cost) {
@@ -114,20 +128,21 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
   return padded * (context.is_measured() ? 1 : 2) < as_it_is;
 }
 
-// Only where a layer's width is the narrow size. For a few tokens cuBLASLt has good kernels.
-// With over two outputs our kernels wait for their arithmetic, and lose on large layers.
-bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size) {
+// Only where a width is narrow or unaligned. For a few tokens of any other layer, cuBLASLt has good
+// kernels.
+bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size,
+                        bool aligned) {
+  if (!context.is_measured()) return false;
+  if (gemm.b.column_major)
+    return (!aligned || gemm.n() <= kernels::kMostNarrow) && narrow_forward_pays(gemm);
+  const int64_t least = std::min({gemm.m(), gemm.k(), gemm.n()});
   const bool of_width = gemm.tokens == Tokens::kInner ? gemm.m() <= kernels::kMostNarrow
                                                       : size != kernels::NarrowSize::kM;
-  if (!context.is_measured() || !of_width) return false;
-  const int64_t outputs = std::min({gemm.m(), gemm.k(), gemm.n()});
-  const int64_t elements = gemm.m() * gemm.k() * gemm.n() / outputs;
-  // For one token our forward has a single block, where cuBLASLt shares out a long sum.
-  if (size == kernels::NarrowSize::kN && gemm.m() == 1 && gemm.n() > 1 && elements >= 1 << 14)
-    return false;
-  if (outputs <= 2 || !uses_tensor_cores(gemm.a.dtype())) return true;
-  if (size == kernels::NarrowSize::kN) return elements <= 1 << 24;
-  return elements <= (outputs <= 4 ? 1 << 23 : 1 << 21);
+  if (!of_width) return !aligned && is_16_bit(gemm.a.dtype()) && least <= 2;
+  // With over two outputs the gradients' kernels wait for their arithmetic, and lose on large
+  // layers.
+  if (least <= 2 || !uses_tensor_cores(gemm.a.dtype())) return true;
+  return gemm.m() * gemm.k() * gemm.n() / least <= (least <= 4 ? 1 << 23 : 1 << 21);
 }
 
 // The library's GELU is off by 5e-6, which only 16-bit and TF32 results hide.
@@ -155,8 +170,9 @@ bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tai
 }
 
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned) {
-  const bool small =
-      gemm.k() > 1 && gemm.m() * std::max(gemm.k(), gemm.n()) <= kMostElementsForBgradB;
+  const int64_t most =
+      gemm.a.dtype() == at::kHalf ? kMostHalfElementsForBgradB : kMostElementsForBgradB;
+  const bool small = gemm.k() > 1 && gemm.m() * std::max(gemm.k(), gemm.n()) <= most;
   return small && fuses_fast(context, gemm, aligned) ? Route::kBgradB : Route::kColumnSum;
 }
 

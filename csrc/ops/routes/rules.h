@@ -17,7 +17,8 @@ struct PaddingCost {
 };
 bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& cost);
 
-bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size);
+bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size,
+                        bool aligned);
 
 // Whether cuBLASLt's form of the activation may run without being forced.
 bool is_accurate_when_fused(Activation activation, ScalarType dtype);
@@ -34,7 +35,7 @@ bool own_epilogue_pays(const Context& context, const Gemm& gemm, const Tail& tai
 // For the weight gradient's GEMM.
 Route bias_gradient_route(const Context& context, const Gemm& gemm, bool aligned);
 
-// Whether that GEMM runs before the weight gradient's.
+// Whether the input gradient's GEMM, which is given, runs before the weight gradient's.
 bool input_gradient_goes_first(const Gemm& gemm);
 
 // Tokens, the length of the sum, and outputs or hidden units.

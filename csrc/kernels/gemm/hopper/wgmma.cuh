@@ -10,10 +10,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/gemm/hopper/pipeline.cuh"
+
 namespace ltmatmul::kernels::hopper {
 
 inline constexpr int kProductRows = 64;
-inline constexpr int kWarpRows = kProductRows / 4;  // each warp of the group has so many
+inline constexpr int kWarpRows = kProductRows / kGroupWarps;
 inline constexpr int kProductDepth = 16;
 
 // An operand in shared memory is made of panels: boxes whose rows are 128 swizzled bytes.
