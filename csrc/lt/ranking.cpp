@@ -78,20 +78,26 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
                                         {CUBLASLT_MATMUL_TILE_128x160, 160, 1, 4},
                                         {CUBLASLT_MATMUL_TILE_128x176, 176, 1, 4}}};
   const int64_t clusters = std::max<int64_t>(1, problem.multiprocessors / 2);  // of two tiles
+  const auto waves_of = [&](int64_t width) {
+    return ceil_div(ceil_div(problem.m, 256) * ceil_div(problem.n, width), clusters);
+  };
+  const auto filled = [&](int64_t width) {
+    return static_cast<double>(problem.m * problem.n) /
+           static_cast<double>(waves_of(width) * clusters * 256 * width);
+  };
   // Their epilogue takes cooperative tiles about as long as this much of K.
   const double hidden = info(problem.epilogue).function == Function::kGeluTanh ? 200 : 100;
 
-  double best = 0.975;  // the heuristic's own tiles waste about this little
+  double best = 0.975;  // the heuristic's own tiles waste about this little, or less if they fit
+  if (config.tile == CUBLASLT_MATMUL_TILE_128x256 || config.tile == CUBLASLT_MATMUL_TILE_256x128)
+    best = std::max(best, filled(256));
   std::optional<Config> proposal;
   for (const Tile& tile : kTiles) {
     if (tile.width == 176 && problem.op_a != CUBLAS_OP_N) continue;  // there is no such kernel
-    const int64_t waves =
-        ceil_div(ceil_div(problem.m, 256) * ceil_div(problem.n, tile.width), clusters);
-    const double filled = static_cast<double>(problem.m * problem.n) /
-                          static_cast<double>(waves * clusters * 256 * tile.width);
+    const int64_t waves = waves_of(tile.width);
     const double gain = hidden / static_cast<double>(std::max<int64_t>(problem.k, 512)) *
                         (1 - 1 / static_cast<double>(waves));
-    const double speed = filled * (1 + gain) / tile.slowdown;
+    const double speed = filled(tile.width) * (1 + gain) / tile.slowdown;
     if (waves < tile.fewest_waves || speed <= best) continue;
     best = speed;
     config.tile = tile.id;
@@ -126,13 +132,22 @@ bool has_long_sum(const Problem& problem) {
 }
 
 bool has_older_kernels(const Problem& problem) {
-  return is_measured(problem) && problem.tokens == Tokens::kN && (problem.m | problem.k) % 8 != 0;
+  const int64_t other_width = problem.tokens == Tokens::kK ? problem.n : problem.k;
+  return is_measured(problem) && (problem.m | other_width) % 8 != 0;
 }
 
-// With a bias, the splits that need more mostly lose to the kernels that it offers without them.
+// With a bias, the splits that need more mostly lose to the Hopper kernels that it offers without
+// them.
 int64_t useful_workspace(const Problem& problem) {
-  if (!info(problem.epilogue).adds_bias()) return problem.workspace_limit;
+  if (!info(problem.epilogue).adds_bias() || has_older_kernels(problem))
+    return problem.workspace_limit;
   return std::min<int64_t>(problem.workspace_limit, 1 << 20);
+}
+
+std::optional<Config> with_wide_partial_sums(const Problem& problem, Config config) {
+  if (!has_older_kernels(problem) || !rounds_partial_sums(problem, config)) return std::nullopt;
+  config.reduction = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  return config;
 }
 
 void rank(const Problem& problem, std::vector<Algorithm>& algorithms) {

@@ -24,6 +24,10 @@ bool has_older_kernels(const Problem& problem);
 // How much of the problem's workspace the heuristic is to know of, for a long sum.
 int64_t useful_workspace(const Problem& problem);
 
+// An older kernel's split with partial sums in float32, if it would round them. That costs a few
+// percent, where the next suggestion can take several times as long.
+std::optional<Config> with_wide_partial_sums(const Problem& problem, Config config);
+
 // Moves preferred algorithms to the front, and otherwise keeps the heuristic's order.
 void rank(const Problem& problem, std::vector<Algorithm>& algorithms);
 

@@ -52,13 +52,6 @@ Problem without_split_k(Problem problem) {
   return problem;
 }
 
-// The problem whose suggestions give the default.
-Problem asked_for(Problem problem) {
-  if (!has_long_sum(problem)) return has_older_kernels(problem) ? problem : bucket_of(problem);
-  problem.workspace_limit = useful_workspace(problem);
-  return problem;
-}
-
 // The problem without anything that depends on which rows are in the batch, or where they lie.
 // A carve-out comes and goes with communication, so it must not change the bits either.
 Problem invariant_reference(const Problem& problem) {
@@ -107,8 +100,10 @@ std::optional<Algorithm> Selector::first_admitted(const Problem& problem,
 std::vector<Algorithm> Selector::ranked(const Problem& problem, size_t count) {
   std::vector<Algorithm> algorithms = library_.suggest(problem, static_cast<int>(count));
   for (Algorithm& algorithm : algorithms) {
-    if (const auto variant = workaround(problem, algorithm.config)) {
-      algorithm = admit(problem, *variant).value_or(algorithm);
+    for (const auto mend : {workaround, with_wide_partial_sums}) {
+      if (const auto variant = mend(problem, algorithm.config)) {
+        algorithm = admit(problem, *variant).value_or(algorithm);
+      }
     }
   }
   rank(problem, algorithms);
@@ -132,11 +127,14 @@ std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
 
 std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
-  const Problem bucket = asked_for(problem);
-  const std::vector<Algorithm> algorithms = remembered(bucket);
+  const bool is_exact = has_long_sum(problem) || has_older_kernels(problem);
+  Problem asked = is_exact ? problem : bucket_of(problem);
+  if (has_long_sum(problem)) asked.workspace_limit = useful_workspace(problem);
+  const std::vector<Algorithm> algorithms =
+      is_exact ? ranked(asked, kSuggestions) : remembered(asked);
   if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
   auto chosen = first_admitted(problem, algorithms, any);
-  if (!chosen && bucket != problem) {
+  if (!chosen && asked != problem) {
     chosen = first_admitted(problem, ranked(problem, kSuggestions), any);
   }
   if (!chosen && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE) {

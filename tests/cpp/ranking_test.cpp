@@ -72,6 +72,14 @@ TEST(Proposals, TilesTakeTurnsOnlyOverSeveralWaves) {
   EXPECT_EQ(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x128));
 }
 
+TEST(Proposals, OverALongKTheHeuristicsTilesStayIfTheyFillTheirWaves) {
+  Config first = hopper(0);
+  first.tile = CUBLASLT_MATMUL_TILE_128x256;
+  EXPECT_EQ(propose(linear(8366, 11008), first), std::nullopt);
+  EXPECT_NE(propose(linear(8366, 1024), first), std::nullopt);
+  EXPECT_NE(propose(linear(8366, 11008), hopper(0)), std::nullopt);
+}
+
 TEST(Proposals, ASmallGemmKeepsItsTiles) {
   EXPECT_EQ(propose(linear(8192, 256), hopper(0)), std::nullopt);
   EXPECT_NE(propose(linear(16384, 256), hopper(0)), std::nullopt);

@@ -47,7 +47,7 @@ TEST_F(SelectorTest, AsksOnceForMergedBuckets) {
 
 TEST_F(SelectorTest, ALongSumWithFewOutputsHasNoBucket) {
   const auto down = [](int64_t tokens) { return linear(tokens, 8192, 1024); };
-  for (const int64_t tokens : {258, 259, 258, 768}) EXPECT_EQ(choose(down(tokens)), hopper(tokens));
+  for (const int64_t tokens : {258, 259, 768}) EXPECT_EQ(choose(down(tokens)), hopper(tokens));
   EXPECT_EQ(choose(down(769)), hopper(1024));
   EXPECT_EQ(library.asked(), (Counts{258, 259, 768, 1024}));
   EXPECT_FALSE(Selector::can_refine(down(258), hopper(0)));
@@ -63,6 +63,9 @@ TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
   EXPECT_EQ(choose(problem), hopper(0, 2));
   problem.epilogue = Epilogue::kBias;
   EXPECT_EQ(choose(problem), hopper(0));
+  Problem unaligned = problem;
+  unaligned.m = 50;
+  EXPECT_EQ(choose(unaligned), hopper(0, 2));
   problem.measured_gpu = 0;
   EXPECT_EQ(choose(problem), hopper(0, 2));
 }
@@ -70,6 +73,25 @@ TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
 TEST_F(SelectorTest, AnUnalignedLayerHasNoBucket) {
   EXPECT_EQ(choose(linear(2, 768, 50257)), hopper(2));
   EXPECT_EQ(choose(linear(2, 768, 50264)), hopper(8));
+
+  library.heuristic = [](const Problem& problem) { return Configs{hopper(problem.k)}; };
+  Problem gradient = weight_gradient(100);
+  EXPECT_EQ(choose(gradient), hopper(128));
+  gradient.n = 10;
+  EXPECT_EQ(choose(gradient), hopper(100));
+}
+
+TEST_F(SelectorTest, AnUnalignedLayerKeepsItsSplitButNotItsRoundedSums) {
+  const Config wide{
+      .id = kOtherFamily, .splits = 4, .reduction = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE};
+  Config rounding = wide;
+  rounding.reduction = CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE;
+  const Config unsplit{.id = kOtherFamily};
+  library.always_suggest({rounding, unsplit});
+  EXPECT_EQ(choose(linear(8, 8192, 50)), wide);
+  EXPECT_EQ(choose(linear(8, 8192, 56)), unsplit);
+  library.can_rebuild = false;
+  EXPECT_EQ(choose(linear(8, 8192, 50)), unsplit);
 }
 
 TEST_F(SelectorTest, ChoicesDoNotDependOnHistory) {
