@@ -21,6 +21,23 @@ bool is_measured(const Problem& problem) {
   return problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
 }
 
+// Whether the sum is so long, and the outputs so few, that the heuristic may split it. How it does
+// varies inside a bucket, and the edge's split can take almost twice the time at another count.
+// Of 5,891 drawn layers, none outside these limits was split.
+bool has_long_sum(const Problem& problem) {
+  return is_measured(problem) && problem.tokens == Tokens::kN && problem.batch == 1 &&
+         problem.batch_invariant == 0 && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE &&
+         problem.k >= std::max<int64_t>(3072, 2 * problem.m) &&
+         problem.m * problem.n <= std::min<int64_t>(96 * problem.k, 1 << 21);
+}
+
+// For a width that is no multiple of 8. The best of those kernels differs from count to count, and
+// no two are known to give the same bits, so the problem could never move from its bucket's.
+bool has_older_kernels(const Problem& problem) {
+  const int64_t other_width = problem.tokens == Tokens::kK ? problem.n : problem.k;
+  return is_measured(problem) && (problem.m | other_width) % 8 != 0;
+}
+
 bool is_fast_choice(const Problem& problem, const Config& config) {
   const bool fills_gpu_often = problem.m * problem.n >= int64_t{1} << 23;
   if (problem.k == 1) return config.id == kOuterProductFamily;
@@ -123,25 +140,16 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
   return taking_turns(problem, first_choice);
 }
 
-// Of 5,891 drawn layers, none outside these limits was split.
-bool has_long_sum(const Problem& problem) {
-  return is_measured(problem) && problem.tokens == Tokens::kN && problem.batch == 1 &&
-         problem.batch_invariant == 0 && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE &&
-         problem.k >= std::max<int64_t>(3072, 2 * problem.m) &&
-         problem.m * problem.n <= std::min<int64_t>(96 * problem.k, 1 << 21);
+bool has_own_query(const Problem& problem) {
+  return has_long_sum(problem) || has_older_kernels(problem);
 }
 
-bool has_older_kernels(const Problem& problem) {
-  const int64_t other_width = problem.tokens == Tokens::kK ? problem.n : problem.k;
-  return is_measured(problem) && (problem.m | other_width) % 8 != 0;
-}
-
-// With a bias, the splits that need more mostly lose to the Hopper kernels that it offers without
-// them.
+// With a bias, a long sum's splits that need more mostly lose to the Hopper kernels that it offers
+// without them.
 int64_t useful_workspace(const Problem& problem) {
-  if (!info(problem.epilogue).adds_bias() || has_older_kernels(problem))
-    return problem.workspace_limit;
-  return std::min<int64_t>(problem.workspace_limit, 1 << 20);
+  const bool limited =
+      info(problem.epilogue).adds_bias() && has_long_sum(problem) && !has_older_kernels(problem);
+  return limited ? std::min<int64_t>(problem.workspace_limit, 1 << 20) : problem.workspace_limit;
 }
 
 std::optional<Config> with_wide_partial_sums(const Problem& problem, Config config) {

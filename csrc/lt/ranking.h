@@ -13,15 +13,11 @@ namespace ltmatmul::lt {
 // The library may not have it.
 std::optional<Config> propose(const Problem& problem, const Config& first_choice);
 
-// Whether the sum is so long, and the outputs so few, that the heuristic may split it. How it does
-// varies inside a bucket, and the edge's split can take almost twice the time at another count.
-bool has_long_sum(const Problem& problem);
+// Whether the heuristic is asked about the exact token count, because a bucket's algorithm could be
+// slow there.
+bool has_own_query(const Problem& problem);
 
-// Whether the problem is unaligned. Its kernels then differ from count to count, and no two are
-// known to give the same bits, so it could never move from its bucket's.
-bool has_older_kernels(const Problem& problem);
-
-// How much of the problem's workspace the heuristic is to know of, for a long sum.
+// How much of the problem's workspace the heuristic is to know of.
 int64_t useful_workspace(const Problem& problem);
 
 // An older kernel's split with partial sums in float32, if it would round them. That costs a few

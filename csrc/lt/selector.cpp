@@ -127,9 +127,9 @@ std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
 
 std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
-  const bool is_exact = has_long_sum(problem) || has_older_kernels(problem);
+  const bool is_exact = has_own_query(problem);
   Problem asked = is_exact ? problem : bucket_of(problem);
-  if (has_long_sum(problem)) asked.workspace_limit = useful_workspace(problem);
+  asked.workspace_limit = useful_workspace(problem);
   const std::vector<Algorithm> algorithms =
       is_exact ? ranked(asked, kSuggestions) : remembered(asked);
   if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
@@ -173,7 +173,7 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
 bool Selector::can_refine(const Problem& problem, const Config& chosen) {
   // Where the tokens are K, the edge's tile is as good as the exact count's.
   return problem.tokens == Tokens::kN && same_bits(problem, chosen, chosen) &&
-         !has_long_sum(problem) && bucket_of(problem) != problem;
+         !has_own_query(problem) && bucket_of(problem) != problem;
 }
 
 Algorithm Selector::refine(const Problem& problem, const Algorithm& chosen) {

@@ -37,14 +37,16 @@ def test_with_and_without_bias_and_residual(device, dtype, activation, shape, tr
 
 
 @each_dtype
-def test_sizes_around_the_vector_width(device, dtype):
+@pytest.mark.parametrize("routes", [(), ("unpadded",)], ids=["default", "library"])
+def test_sizes_around_the_vector_width(device, dtype, routes):
     for m, k, n in itertools.product((1, 2, 17), (1, 7, 8, 9), (1, 3, 8, 33)):
         make = partial(integers, dtype=dtype, device=device)
         operands = make(m, k), make(n, k), make(n)
         for activation in ("none", "relu"):
             ours, stock = (partial(fn, activation=activation) for fn in (lt.linear, stock_linear))
-            check_exact(ours, stock, *operands, grad=make(m, n))
-            check_exact(ours, stock, *operands)
+            with lt.force_route(*routes):
+                check_exact(ours, stock, *operands, grad=make(m, n))
+                check_exact(ours, stock, *operands)
 
 
 @pytest.mark.gpu

@@ -67,7 +67,17 @@ def test_a_16_bit_forward_takes_up_to_32_outputs_or_tokens(dtype, few):
             assert_equal(bare, stock_linear(*to_float64(x, w)).to(dtype))
 
 
-def test_more_than_that_or_float32_is_left_to_the_library():
+@pytest.mark.parametrize(("m", "n"), [(301, 19), (19, 301)])
+def test_a_float32_output_is_not_rounded(m, n):
+    make = partial(integers, dtype=torch.bfloat16, device="cuda", bound=9)
+    x, w = make(m, 520), make(n, 520)
+    multiply = partial(lt.matmul_epilogue, x, w.T, out_dtype=torch.float32)
+    with lt.force_route("narrow"):
+        assert routes_in(multiply) == ["narrow"]
+        assert_equal(multiply().out, (x.double() @ w.double().T).float())
+
+
+def test_more_than_32_or_float32_operands_are_left_to_the_library():
     with lt.force_route("narrow"):
         assert "narrow" not in routes_of_training((33, 64, 33))
         assert "narrow" not in routes_of_training((33, 64, 9), torch.float32)
@@ -129,12 +139,16 @@ class TestOnHopper:
     def test_a_head_takes_it_and_a_few_tokens_do_not(self):
         assert routes_of_training((1188, 5120, 1)) == ["narrow"] * 3
         assert "narrow" not in routes_of_training((1188, 5120, 8))
-        assert "narrow" not in routes_of_training((8192, 4096, 4))[1:]
         assert "narrow" not in routes_of_training((3, 1024, 1024))
 
-    def test_a_few_tokens_take_it_where_the_outputs_are_unaligned(self):
+    def test_two_tokens_take_it_where_the_outputs_are_unaligned(self):
         assert routes_of_training((2, 256, 5001)) == ["narrow"] * 3
-        forward, *gradients = routes_of_training((16, 256, 5001))
+        assert "narrow" not in routes_of_training((24, 256, 5002))
+        assert routes_of_training((1, 256, 5001))[0] != "narrow"
+
+    @pytest.mark.parametrize("shape", [(8192, 4096, 4), (600, 264, 10), (24, 256, 5001)], ids=str)
+    def test_its_forward_serves_more_layers_than_its_gradients(self, shape):
+        forward, *gradients = routes_of_training(shape)
         assert forward == "narrow"
         assert "narrow" not in gradients
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import torch_ltmatmul as lt
+from tests.support.fp8 import ON_HOPPER
 from tests.support.oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -193,6 +194,17 @@ def test_routes_of_the_bias_gradient(dtype):
         gemm = training(dtype=dtype)["grad_weight"]
     assert gemm.route == "bgradb"
     assert gemm.epilogue.startswith("bgrad")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.is_available() and not ON_HOPPER, reason="the rule is Hopper's")
+def test_float16_leaves_bgradb_at_a_smaller_weight():
+    def routes(shape):
+        both = torch.bfloat16, torch.float16
+        return [training(dtype=dtype, shape=shape)["grad_weight"].route for dtype in both]
+
+    assert routes((16, 768, 3072)) == ["bgradb", "bgradb"]
+    assert routes((16, 896, 4864)) == ["bgradb", "column_sum"]
 
 
 @pytest.mark.gpu

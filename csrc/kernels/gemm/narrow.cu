@@ -1,4 +1,4 @@
-// Each kernel is compiled for a `kCount` of 1, 2, 4 and 8, which the narrow size is rounded up to.
+// The kernels without tensor cores. `kCount` is the narrow size, rounded up to 1, 2, 4 or 8.
 #include "kernels/gemm/narrow.h"
 #include "kernels/gemm/narrow_tiles.h"
 #include "kernels/pointwise/column_sums.cuh"
@@ -194,7 +194,7 @@ size_t narrow_scratch_bytes(const Narrow& args, const Queue& queue) {
 cudaError_t narrow_gemm(const Narrow& args, const Queue& queue) {
   const int64_t sizes[] = {args.extent.rows, args.k, args.extent.columns};
   const int64_t count = sizes[static_cast<int>(args.size)];
-  if (args.out_is_transposed) return narrow_tiles(args, queue);
+  if (args.size == NarrowSize::kTokens) return narrow_tiles(args, queue);
   return with_type(args.extent.dtype, [&]<typename T>() {
     if constexpr (std::is_same_v<T, double>) {
       return cudaErrorInvalidValue;

@@ -9,9 +9,10 @@
 namespace ltmatmul::kernels {
 
 inline constexpr int64_t kMostNarrow = 7;
-inline constexpr int64_t kMostNarrowInTiles = 32;  // for kN in 16 bits, on tensor cores
+inline constexpr int64_t kMostNarrowInTiles = 32;  // for a forward in 16 bits, on tensor cores
 
-enum class NarrowSize : uint8_t { kM, kK, kN };
+// kN and kTokens are the N and the M of a forward, whose a and b both have their lines along K.
+enum class NarrowSize : uint8_t { kM, kK, kN, kTokens };
 
 // out = a @ b + bias, summed in float32 in a fixed order. The long lines of the operands are
 // multiples of 8 elements, and start on 16 bytes.
@@ -20,13 +21,12 @@ struct Narrow {
   Extent extent;  // of out, with the dtype of a and b, which is not kDouble
   int64_t k = 0;
   Rows a;
-  bool a_is_transposed = false;    // never for kN
-  Rows b;                          // for kN its transpose
-  const void* bias = nullptr;      // only for kN
-  Rows out;                        // contiguous
-  bool out_is_transposed = false;  // only for kN in 16 bits; the bias then runs along a's rows
-  bool wide_out = false;           // out is float32
-  void* scratch = nullptr;         // of narrow_scratch_bytes
+  bool a_is_transposed = false;  // never in a forward
+  Rows b;                        // in a forward, its transpose
+  const void* bias = nullptr;    // only in a forward
+  Rows out;                      // contiguous
+  bool wide_out = false;         // out is float32
+  void* scratch = nullptr;       // of narrow_scratch_bytes
 };
 cudaError_t narrow_gemm(const Narrow& args, const Queue& queue);
 size_t narrow_scratch_bytes(const Narrow& args, const Queue& queue);

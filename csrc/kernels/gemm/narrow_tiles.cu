@@ -1,12 +1,14 @@
 // Sixteen rows of a are one operand of the tensor cores, and eight columns of b the other. Both go
 // straight to registers. The warps of such rows split k, and their sums are added in a fixed order.
+#include <utility>
+
 #include "kernels/gemm/narrow_tiles.h"
 #include "kernels/pointwise/column_sums.cuh"
 
 namespace ltmatmul::kernels {
 namespace {
 
-constexpr int kTileRows = 16, kTileColumns = 8;
+constexpr unsigned kTileRows = 16, kTileColumns = 8;
 constexpr int kLoads = 4;                   // of each row, in flight together
 constexpr int kSpan = kLoads * 4 * kChunk;  // of k: four lanes share a row
 constexpr unsigned kFewestWarps = 4, kMostWarps = 16, kMostThreads = kMostWarps * kWarp;
@@ -17,10 +19,10 @@ template <typename T, int kTiles>
 __device__ void multiply_spans(float (&sums)[kTiles][4], const Narrow& args, Extent corner) {
   using C = Chunk<T, true>;
   const int64_t line = threadIdx.x / 4;
-  const auto row = [&](int half) {
+  const auto row = [&](int64_t half) {
     return min(corner.rows + half * 8 + line, args.extent.rows - 1);
   };
-  const auto column = [&](int tile) {
+  const auto column = [&](int64_t tile) {
     return min(corner.columns + tile * kTileColumns + line, args.extent.columns - 1);
   };
   for (int64_t start = int64_t{threadIdx.y} * kSpan; start < args.k;
@@ -52,7 +54,8 @@ template <typename T>
 __device__ void store_tile(const float (&sums)[4], const Narrow& args, Extent corner) {
   __shared__ float parts[kMostWarps][kTileRows][kTileColumns + 1];
   const auto [m, n, dtype] = args.extent;
-  auto* own = &parts[threadIdx.z * blockDim.y];
+  const bool is_transposed = args.size == NarrowSize::kTokens;
+  auto* own = &parts[size_t{threadIdx.z} * blockDim.y];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     own[threadIdx.y][i / 2 * 8 + threadIdx.x / 4][threadIdx.x % 4 * 2 + i % 2] = sums[i];
@@ -61,8 +64,8 @@ __device__ void store_tile(const float (&sums)[4], const Narrow& args, Extent co
 #pragma unroll 1
   for (unsigned i = threadIdx.y * kWarp + threadIdx.x; i < kTileRows * kTileColumns;
        i += blockDim.y * kWarp) {
-    const unsigned down = args.out_is_transposed ? i % kTileRows : i / kTileColumns;
-    const unsigned across = args.out_is_transposed ? i / kTileRows : i % kTileColumns;
+    const unsigned down = is_transposed ? i % kTileRows : i / kTileColumns;
+    const unsigned across = is_transposed ? i / kTileRows : i % kTileColumns;
     const int64_t row = corner.rows + down;
     const int64_t column = corner.columns + across;
     if (row >= m || column >= n) continue;
@@ -70,9 +73,9 @@ __device__ void store_tile(const float (&sums)[4], const Narrow& args, Extent co
 #pragma unroll 4
     for (unsigned warp = 0; warp < blockDim.y; ++warp) sum += own[warp][down][across];
     if (const auto* bias = static_cast<const T*>(args.bias))
-      sum += static_cast<float>(bias[args.out_is_transposed ? row : column]);
+      sum += static_cast<float>(bias[is_transposed ? row : column]);
     store_sum<T>({args.out.data, args.wide_out},
-                 args.out_is_transposed ? column * m + row : row * n + column, sum);
+                 is_transposed ? column * m + row : row * n + column, sum);
   }
 }
 
@@ -106,7 +109,7 @@ unsigned warps_along_k(int64_t k, int64_t tiles, const Queue& queue) {
 template <typename T, int kTiles>
 cudaError_t launch_tiles(const Narrow& args, const Queue& queue) {
   const int64_t down = ceil_div(args.extent.rows, kTileRows);
-  const int64_t across = ceil_div(args.extent.columns, kTiles * kTileColumns);
+  const int64_t across = ceil_div(args.extent.columns, int64_t{kTiles} * kTileColumns);
   const unsigned warps = warps_along_k(args.k, down * across, queue);
   const dim3 threads(kWarp, warps, std::max(kFewestWarps / warps, 1U));
   return launch(narrow_tiles_kernel<T, kTiles>, ceil_div(down, threads.z) * across, threads, queue,
@@ -124,7 +127,11 @@ cudaError_t launch_tiles(const Narrow& args, const Queue& queue) {
 
 }  // namespace
 
-cudaError_t narrow_tiles(const Narrow& args, const Queue& queue) {
+cudaError_t narrow_tiles(Narrow args, const Queue& queue) {
+  if (args.size == NarrowSize::kTokens) {  // they become the columns, of the transposed product
+    std::swap(args.extent.rows, args.extent.columns);
+    std::swap(args.a, args.b);
+  }
   if (args.extent.dtype == Dtype::kHalf) return launch_tiles<__half>(args, queue);
   if (args.extent.dtype == Dtype::kBFloat16) return launch_tiles<__nv_bfloat16>(args, queue);
   return cudaErrorInvalidValue;

@@ -5,7 +5,7 @@
 
 namespace ltmatmul::kernels {
 
-// For a narrow N, in 16 bits.
-cudaError_t narrow_tiles(const Narrow& args, const Queue& queue);
+// For kN and kTokens, in 16 bits.
+cudaError_t narrow_tiles(Narrow args, const Queue& queue);
 
 }  // namespace ltmatmul::kernels

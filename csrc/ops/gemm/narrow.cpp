@@ -1,7 +1,6 @@
 #include "ops/gemm/narrow.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "lt/error.h"
 #include "ops/gemm/decode.h"
@@ -25,14 +24,6 @@ bool is_bare_product(const Gemm& gemm) {
          !gemm.amax.defined();
 }
 
-// A forward on a few tokens runs as its transpose, in which they are the columns.
-void transpose(kernels::Narrow& args) {
-  args.size = NarrowSize::kN;
-  std::swap(args.extent.rows, args.extent.columns);
-  std::swap(args.a, args.b);
-  args.out_is_transposed = true;
-}
-
 }  // namespace
 
 std::optional<NarrowSize> narrow_size(const Context& context, const Gemm& gemm) {
@@ -47,7 +38,7 @@ std::optional<NarrowSize> narrow_size(const Context& context, const Gemm& gemm) 
     if (gemm.n() <= kernels::kMostNarrow) return NarrowSize::kN;
     if (!is_16_bit(gemm.a.dtype()) || std::min(gemm.m(), gemm.n()) > kernels::kMostNarrowInTiles)
       return {};
-    return gemm.n() <= gemm.m() ? NarrowSize::kN : NarrowSize::kM;
+    return gemm.n() <= gemm.m() ? NarrowSize::kN : NarrowSize::kTokens;
   }
   if (least > kernels::kMostNarrow || !plain) return {};
   if (!has_whole_chunks(gemm.b, false) || !has_whole_chunks(gemm.out, false)) return {};
@@ -64,7 +55,6 @@ void run_narrow(const Context& context, const Gemm& gemm, NarrowSize size, const
                        .bias = gemm.epilogue == lt::Epilogue::kBias ? gemm.vector.data() : nullptr,
                        .out = gemm.out.as_rows(),
                        .wide_out = gemm.out.dtype() != gemm.a.dtype()};
-  if (size == NarrowSize::kM && gemm.b.column_major) transpose(args);
   const c10::DataPtr scratch = context.scratch(narrow_scratch_bytes(args, context.queue()));
   args.scratch = scratch.get();
   lt::require(narrow_gemm(args, context.queue()), "the narrow GEMM");

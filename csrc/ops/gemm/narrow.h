@@ -1,4 +1,4 @@
-// The back end for a GEMM with one size under 8.
+// The back end for a GEMM with one small size.
 #pragma once
 
 #include <optional>

@@ -1,6 +1,6 @@
 // A GEMM of any size and alignment. cuBLASLt's fast kernels need every line of every operand to
 // start and end on 16 bytes; where it pays, operands are copied to such lines and results back.
-// A size under 8 has a kernel of ours.
+// A small size has kernels of ours.
 #pragma once
 
 #include "ops/gemm/gemm.h"

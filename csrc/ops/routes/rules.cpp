@@ -100,7 +100,7 @@ bool narrow_forward_pays(const Gemm& gemm) {
   if (!uses_tensor_cores(gemm.a.dtype())) return true;
   if (!is_16_bit(gemm.a.dtype()))
     return least <= 2 || gemm.m() * gemm.k() * gemm.n() / least <= 1 << 24;
-  // Its kernels for an odd width are much slower than those for an even one.
+  // cuBLASLt's kernels for an odd width are much slower than those for an even one.
   return least <= 16 || gemm.n() % 2 == 1;
 }
 
@@ -133,7 +133,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
 bool narrow_kernel_pays(const Context& context, const Gemm& gemm, kernels::NarrowSize size,
                         bool aligned) {
   if (!context.is_measured()) return false;
-  if (gemm.b.column_major)
+  if (size == kernels::NarrowSize::kN || size == kernels::NarrowSize::kTokens)
     return (!aligned || gemm.n() <= kernels::kMostNarrow) && narrow_forward_pays(gemm);
   const int64_t least = std::min({gemm.m(), gemm.k(), gemm.n()});
   const bool of_width = gemm.tokens == Tokens::kInner ? gemm.m() <= kernels::kMostNarrow
