@@ -144,11 +144,13 @@ bool has_own_query(const Problem& problem) {
   return has_long_sum(problem) || has_older_kernels(problem);
 }
 
-// With a bias, a long sum's splits that need more mostly lose to the Hopper kernels that it offers
-// without them.
+// With a bias, the heuristic mostly chooses better from a small workspace. The exception is the
+// older kernels' splits, which a small output needs in order to fill the GPU.
 int64_t useful_workspace(const Problem& problem) {
+  const bool may_split =
+      has_long_sum(problem) || (problem.k >= 512 && problem.m * problem.n <= 1 << 18);
   const bool limited =
-      info(problem.epilogue).adds_bias() && has_long_sum(problem) && !has_older_kernels(problem);
+      info(problem.epilogue).adds_bias() && !(has_older_kernels(problem) && may_split);
   return limited ? std::min<int64_t>(problem.workspace_limit, 1 << 20) : problem.workspace_limit;
 }
 

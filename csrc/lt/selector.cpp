@@ -98,7 +98,10 @@ std::optional<Algorithm> Selector::first_admitted(const Problem& problem,
 }
 
 std::vector<Algorithm> Selector::ranked(const Problem& problem, size_t count) {
-  std::vector<Algorithm> algorithms = library_.suggest(problem, static_cast<int>(count));
+  return ranked(problem, library_.suggest(problem, static_cast<int>(count)));
+}
+
+std::vector<Algorithm> Selector::ranked(const Problem& problem, std::vector<Algorithm> algorithms) {
   for (Algorithm& algorithm : algorithms) {
     for (const auto mend : {workaround, with_wide_partial_sums}) {
       if (const auto variant = mend(problem, algorithm.config)) {
@@ -129,9 +132,9 @@ std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
   const bool is_exact = has_own_query(problem);
   Problem asked = is_exact ? problem : bucket_of(problem);
-  asked.workspace_limit = useful_workspace(problem);
+  if (is_exact) asked.workspace_limit = useful_workspace(problem);
   const std::vector<Algorithm> algorithms =
-      is_exact ? ranked(asked, kSuggestions) : remembered(asked);
+      is_exact ? ranked(problem, library_.suggest(asked, kSuggestions)) : remembered(asked);
   if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
   auto chosen = first_admitted(problem, algorithms, any);
   if (!chosen && asked != problem) {

@@ -70,6 +70,21 @@ TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
   EXPECT_EQ(choose(problem), hopper(0, 2));
 }
 
+TEST_F(SelectorTest, AnUnalignedLayerWithBiasWidensItsSumsInTheWholeWorkspace) {
+  library.heuristic = [](const Problem& problem) {
+    Config rounding = hopper(problem.workspace_limit >> 20, 2);
+    rounding.reduction = CUBLASLT_REDUCTION_SCHEME_INPLACE;
+    return Configs{rounding};
+  };
+  library.workspace = [](const Problem&, const Config& config) {
+    return config.reduction == CUBLASLT_REDUCTION_SCHEME_INPLACE ? 0 : 16 << 20;
+  };
+  Problem problem = linear(37, 1280, 51866);
+  problem.workspace_limit = 32 << 20;
+  problem.epilogue = Epilogue::kBias;
+  EXPECT_EQ(choose(problem), hopper(1, 2));
+}
+
 TEST_F(SelectorTest, AnUnalignedLayerHasNoBucket) {
   EXPECT_EQ(choose(linear(2, 768, 50257)), hopper(2));
   EXPECT_EQ(choose(linear(2, 768, 50264)), hopper(8));

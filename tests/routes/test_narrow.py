@@ -143,20 +143,19 @@ class TestOnHopper:
 
     def test_two_tokens_take_it_where_the_outputs_are_unaligned(self):
         assert routes_of_training((2, 256, 5001)) == ["narrow"] * 3
-        assert "narrow" not in routes_of_training((24, 256, 5002))
-        assert routes_of_training((1, 256, 5001))[0] != "narrow"
 
-    @pytest.mark.parametrize("shape", [(8192, 4096, 4), (600, 264, 10), (24, 256, 5001)], ids=str)
+    @pytest.mark.parametrize("shape", [(8192, 4096, 4), (600, 264, 30), (24, 512, 20001)], ids=str)
     def test_its_forward_serves_more_layers_than_its_gradients(self, shape):
         forward, *gradients = routes_of_training(shape)
         assert forward == "narrow"
         assert "narrow" not in gradients
 
-    def test_one_tokens_long_sum_is_left_to_the_library_in_the_forward(self):
-        def route(m, k, n, bias=False):
-            operands = linear_operands(m, k, n, torch.bfloat16, "cuda")
-            return routes_in(lt.linear, *operands[: 2 + bias])
+    @pytest.mark.parametrize(
+        "shape", [(1, 8192, 4), (600, 64, 10), (24, 512, 20002), (20001, 512, 21)], ids=str
+    )
+    def test_these_forwards_are_left_to_the_library(self, shape):
+        assert routes_of_training(shape)[0] != "narrow"
 
-        assert route(1, 8192, 4) == ["plain"]
-        for case in (1, 1024, 4), (1, 16384, 1), (2, 8192, 4), (1, 8192, 4, True):
-            assert route(*case) == ["narrow"]
+    @pytest.mark.parametrize("shape", [(1, 1024, 4), (1, 16384, 1), (1, 4096, 2049)], ids=str)
+    def test_one_token_takes_it_unless_a_few_outputs_have_a_long_sum(self, shape):
+        assert routes_of_training(shape)[0] == "narrow"

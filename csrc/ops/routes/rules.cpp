@@ -93,15 +93,17 @@ bool widening_beats_cast(const WeightOnlyCase& call) {
 }
 
 bool narrow_forward_pays(const Gemm& gemm) {
-  const int64_t least = std::min(gemm.m(), gemm.n());
-  // For one token cuBLASLt shares out a long sum, though only without a bias.
-  if (gemm.m() == 1 && gemm.n() > 1)
-    return gemm.n() <= kernels::kMostNarrow && (gemm.k() < 4096 || gemm.vector);
-  if (!uses_tensor_cores(gemm.a.dtype())) return true;
+  const int64_t tokens = gemm.m();
+  const int64_t outputs = gemm.n();
+  // For one token cuBLASLt shares out a long sum, where a few outputs give us a few blocks.
+  if (tokens == 1 && outputs > 1 && outputs < 2048 && gemm.k() >= 4096) return false;
+  const int64_t least = std::min(tokens, outputs);
+  const int64_t elements = std::max(tokens, outputs) * gemm.k();
   if (!is_16_bit(gemm.a.dtype()))
-    return least <= 2 || gemm.m() * gemm.k() * gemm.n() / least <= 1 << 24;
-  // cuBLASLt's kernels for an odd width are much slower than those for an even one.
-  return least <= 16 || gemm.n() % 2 == 1;
+    return least <= 2 || !uses_tensor_cores(gemm.a.dtype()) || elements <= 1 << 24;
+  if (outputs > kernels::kMostNarrow && gemm.k() < 128) return false;  // warps would mostly store
+  // Over 16, we read the large operand twice. cuBLASLt is slower still on an odd vocabulary.
+  return least <= 16 || elements <= 1 << 23 || (tokens < outputs && outputs % 2 == 1);
 }
 
 }  // namespace
