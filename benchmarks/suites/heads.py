@@ -1,4 +1,4 @@
-"""Heads with under eight outputs, such as those of reward models and classifiers."""
+"""Heads with a few outputs, as in classifiers, and unaligned vocabularies on a few tokens."""
 
 from ..report import Report
 from ..timer import Timer
@@ -6,6 +6,7 @@ from ..workloads import Shape, linear
 
 SHAPES = (
     Shape(1, 2048, 1),
+    Shape(1, 8192, 4),
     Shape(12, 1600, 2),
     Shape(256, 768, 3),
     Shape(1188, 5120, 1),
@@ -13,6 +14,12 @@ SHAPES = (
     Shape(8192, 4096, 4),
     Shape(15376, 3584, 1),
     Shape(1_000_000, 64, 1),
+    Shape(2157, 1536, 10),
+    Shape(700, 4096, 20),
+    Shape(2, 768, 30522),
+    Shape(2, 768, 50257),
+    Shape(16, 768, 50257),
+    Shape(37, 1280, 51866),
 )
 
 
