@@ -1,6 +1,5 @@
 // The kernels without tensor cores. `kCount` is the narrow size, rounded up to 1, 2, 4 or 8.
 #include "kernels/gemm/narrow.h"
-#include "kernels/gemm/narrow_tiles.h"
 #include "kernels/pointwise/column_sums.cuh"
 
 namespace ltmatmul::kernels {

@@ -31,4 +31,7 @@ struct Narrow {
 cudaError_t narrow_gemm(const Narrow& args, const Queue& queue);
 size_t narrow_scratch_bytes(const Narrow& args, const Queue& queue);
 
+// The part of narrow_gemm that runs on tensor cores: for kN and kTokens, in 16 bits.
+cudaError_t narrow_tiles(Narrow args, const Queue& queue);
+
 }  // namespace ltmatmul::kernels

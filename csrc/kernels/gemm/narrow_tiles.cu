@@ -2,7 +2,7 @@
 // straight to registers. The warps of such rows split k, and their sums are added in a fixed order.
 #include <utility>
 
-#include "kernels/gemm/narrow_tiles.h"
+#include "kernels/gemm/narrow.h"
 #include "kernels/pointwise/column_sums.cuh"
 
 namespace ltmatmul::kernels {
