@@ -16,9 +16,11 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 build:
 	$(RUN) python setup.py --quiet build_ext --inplace
 
-# For the GPUs that are present, or without one for a single architecture.
-demo: export TORCH_CUDA_ARCH_LIST ?= $(or $(sort $(shell nvidia-smi --query-gpu=compute_cap \
-  --format=csv,noheader 2>/dev/null | grep -Ex '[0-9]+\.[0-9]')),8.0)
+# For the GPUs that are present, even where the environment lists more, as NVIDIA's containers do.
+PRESENT = $(sort $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+  | grep -Ex '[0-9]+\.[0-9]'))
+LISTED := $(TORCH_CUDA_ARCH_LIST)
+demo: export TORCH_CUDA_ARCH_LIST = $(or $(PRESENT),$(LISTED),8.0)
 demo: build
 	$(RUN) python examples/train_llama.py $(ARGS)
 

@@ -275,3 +275,23 @@ def test_sdist_holds_the_sources_and_fits_any_torch(tmp_path):
     assert "torch_ltmatmul/_built_for.txt" not in members
     assert "Requires-Dist: torch>=2.10.0.dev0\n" in metadata
     assert "Dynamic: requires-dist\n" in metadata
+
+
+@pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
+@pytest.mark.parametrize(
+    ("gpus", "listed", "built"),
+    [
+        ("9.0 8.6 9.0", "", "8.6 9.0"),
+        ("9.0", "7.5 8.0 9.0 12.0+PTX", "9.0"),
+        ("No devices were found", "9.0", "9.0"),
+        ("", "", "8.0"),
+    ],
+)
+def test_the_demo_builds_for_the_gpus_that_are_present(tmp_path, gpus, listed, built):
+    write(tmp_path / "nvidia-smi", f"#!/bin/sh\nprintf '%s\\n' {gpus}\n").chmod(0o755)
+    python = write(tmp_path / "python", '#!/bin/sh\necho "$TORCH_CUDA_ARCH_LIST"\n')
+    python.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TORCH_CUDA_ARCH_LIST": listed}
+    command = ["make", "--silent", "demo", f"PYTHON={python}"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
+    assert printed.splitlines() == [built, built]
