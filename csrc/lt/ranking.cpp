@@ -17,6 +17,8 @@ constexpr int64_t kDgeluFamily = 39;
 // it they take turns, so that one's epilogue runs beside the other's products.
 constexpr int64_t kCooperative = 4;
 
+constexpr int64_t kElementsInL2 = 25 << 20;  // of 16 bits
+
 bool is_measured(const Problem& problem) {
   return problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
 }
@@ -105,12 +107,13 @@ std::optional<Config> taking_turns(const Problem& problem, Config config) {
   // Their epilogue takes cooperative tiles about as long as this much of K.
   const double hidden = info(problem.epilogue).function == Function::kGeluTanh ? 200 : 100;
 
-  double best = 0.975;  // the heuristic's own tiles waste about this little, or less if they fit
+  double best = 0.985;  // the heuristic's own tiles waste about this little, or less if they fit
   if (config.tile == CUBLASLT_MATMUL_TILE_128x256 || config.tile == CUBLASLT_MATMUL_TILE_256x128)
     best = std::max(best, filled(256));
   std::optional<Config> proposal;
   for (const Tile& tile : kTiles) {
     if (tile.width == 176 && problem.op_a != CUBLAS_OP_N) continue;  // there is no such kernel
+    if (tile.width == 128 && problem.m * problem.k > kElementsInL2) continue;  // it loses there
     const int64_t waves = waves_of(tile.width);
     const double gain = hidden / static_cast<double>(std::max<int64_t>(problem.k, 512)) *
                         (1 - 1 / static_cast<double>(waves));

@@ -75,9 +75,21 @@ TEST(Proposals, TilesTakeTurnsOnlyOverSeveralWaves) {
 TEST(Proposals, OverALongKTheHeuristicsTilesStayIfTheyFillTheirWaves) {
   Config first = hopper(0);
   first.tile = CUBLASLT_MATMUL_TILE_128x256;
-  EXPECT_EQ(propose(linear(8366, 11008), first), std::nullopt);
-  EXPECT_NE(propose(linear(8366, 1024), first), std::nullopt);
-  EXPECT_NE(propose(linear(8366, 11008), hopper(0)), std::nullopt);
+  EXPECT_EQ(propose(linear(8448, 11008), first), std::nullopt);
+  EXPECT_NE(propose(linear(8448, 1024), first), std::nullopt);
+  EXPECT_NE(propose(linear(8448, 11008), hopper(0)), std::nullopt);
+}
+
+TEST(Proposals, NeedMoreThanAMarginalGain) {
+  EXPECT_EQ(propose(linear(604, 2560, 151936), hopper(0)), std::nullopt);
+  EXPECT_EQ(propose(linear(640, 2560, 151936), hopper(0)),
+            taking_turns(CUBLASLT_MATMUL_TILE_128x160));
+}
+
+TEST(Proposals, TheNarrowestTileNeedsAWeightThatFitsInL2) {
+  EXPECT_EQ(propose(linear(384, 896, 151936), hopper(0)), std::nullopt);
+  EXPECT_EQ(propose(linear(896, 896, 28672), hopper(0)),
+            taking_turns(CUBLASLT_MATMUL_TILE_128x128));
 }
 
 TEST(Proposals, ASmallGemmKeepsItsTiles) {
