@@ -227,6 +227,12 @@ def test_large_unaligned_sizes_are_padded(shape):
 
 
 @pytest.mark.gpu
+def test_many_tokens_on_few_outputs_are_padded_only_over_a_long_k():
+    assert inference(bias=False, shape=(32000, 768, 100))[0] == "plain"
+    assert inference(bias=False, shape=(32000, 4096, 100))[0] == "plain+padded"
+
+
+@pytest.mark.gpu
 def test_blocks_nest_and_the_later_route_wins():
     with lt.force_route("unfused", "bgradb"):
         with lt.force_route("fused"):

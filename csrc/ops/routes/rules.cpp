@@ -92,6 +92,14 @@ bool widening_beats_cast(const WeightOnlyCase& call) {
   return tokens <= 256 && tokens * k * n <= int64_t{3} << 30;
 }
 
+// Where the outputs about fill one tile and the tokens fill the GPU, the older kernels read an
+// aligned input almost as fast as the new ones. Only a long K then repays cropping the output.
+bool streams_unpadded(const Gemm& gemm, int64_t alignment) {
+  return is_16_bit(gemm.a.dtype()) && gemm.tokens == Tokens::kRows && alignment >= 4 &&
+         gemm.a.alignment() == 16 && gemm.m() >= 16384 && gemm.k() < 2048 && gemm.n() > 32 &&
+         gemm.n() <= 128;
+}
+
 bool narrow_forward_pays(const Gemm& gemm) {
   const int64_t tokens = gemm.m();
   const int64_t outputs = gemm.n();
@@ -113,6 +121,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
   // Kernels without tensor cores, and those for a single row or column, do not mind alignment.
   if (!uses_tensor_cores(dtype)) return false;
   if (std::min({gemm.m(), gemm.k(), gemm.n()}) == 1) return false;
+  if (streams_unpadded(gemm, cost.alignment)) return false;
 
   const auto m = static_cast<double>(gemm.m());
   const auto k = static_cast<double>(gemm.k());
