@@ -233,6 +233,13 @@ def test_many_tokens_on_few_outputs_are_padded_only_over_a_long_k():
 
 
 @pytest.mark.gpu
+def test_an_even_vocabulary_needs_more_tokens_than_an_odd_one_to_be_padded():
+    assert inference(bias=False, shape=(226, 1280, 51866))[0] == "plain"
+    assert inference(bias=False, shape=(226, 1280, 51865))[0] == "plain+padded"
+    assert inference(bias=False, shape=(512, 1280, 51866))[0] == "plain+padded"
+
+
+@pytest.mark.gpu
 def test_blocks_nest_and_the_later_route_wins():
     with lt.force_route("unfused", "bgradb"):
         with lt.force_route("fused"):

@@ -19,7 +19,7 @@ struct Speed {
 Speed speed_of(ScalarType dtype, int64_t alignment) {
   if (dtype == at::kFloat) return alignment == 16 ? Speed{3.3e8, 2.4e6} : Speed{0.9e8, 1.7e6};
   if (alignment == 16) return {7.2e8, 2.4e6};
-  return alignment >= 4 ? Speed{2.9e8, 1.7e6} : Speed{1.3e8, 1.0e6};
+  return alignment >= 4 ? Speed{2.9e8, 2.4e6} : Speed{1.3e8, 1.0e6};
 }
 
 bool uses_tensor_cores(ScalarType dtype) { return is_16_bit(dtype) || uses_tf32(dtype); }
@@ -132,7 +132,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
       batch * (m * k + k * n + m * n) * static_cast<double>(c10::elementSize(dtype));
   const Speed slow = speed_of(dtype, cost.alignment);
   const Speed fast = speed_of(dtype, 16);
-  const double as_it_is = flops / slow.flops + bytes / slow.bytes + 1;
+  const double as_it_is = flops / slow.flops + bytes / slow.bytes + 3;
   const double padded = std::max(flops / fast.flops, bytes / fast.bytes) +
                         cost.copied_bytes / kCopiedBytesPerMicrosecond +
                         cost.copies * kMicrosecondsPerCopy;
