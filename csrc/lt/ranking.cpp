@@ -19,18 +19,32 @@ constexpr int64_t kCooperative = 4;
 
 constexpr int64_t kElementsInL2 = 25 << 20;  // of 16 bits
 
+// Up to so many tokens, a GEMM's time goes to reading its weight. Beyond this K a split may pay.
+constexpr int64_t kFewTokens = 64;
+constexpr int64_t kLongK = 6144;
+
 bool is_measured(const Problem& problem) {
   return problem.measured_gpu != 0 && element_bytes(problem.a.type) == 2;
 }
 
+bool may_split_by_tokens(const Problem& problem) {
+  return is_measured(problem) && problem.tokens == Tokens::kN && problem.batch == 1 &&
+         problem.batch_invariant == 0 && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE;
+}
+
 // Whether the sum is so long, and the outputs so few, that the heuristic may split it. How it does
 // varies inside a bucket, and the edge's split can take almost twice the time at another count.
-// Of 5,891 drawn layers, none outside these limits was split.
+// On more than a few tokens, no drawn layer outside these limits was split.
 bool has_long_sum(const Problem& problem) {
-  return is_measured(problem) && problem.tokens == Tokens::kN && problem.batch == 1 &&
-         problem.batch_invariant == 0 && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE &&
-         problem.k >= std::max<int64_t>(3072, 2 * problem.m) &&
+  return may_split_by_tokens(problem) && problem.k >= std::max<int64_t>(3072, 2 * problem.m) &&
          problem.m * problem.n <= std::min<int64_t>(96 * problem.k, 1 << 21);
+}
+
+// On a few tokens it splits wider layers too. With a bias, the unsplit kernels that it offers for a
+// small workspace are up to a fifth faster.
+bool has_costly_split(const Problem& problem) {
+  return may_split_by_tokens(problem) && info(problem.epilogue).adds_bias() &&
+         problem.n <= kFewTokens && problem.k > kLongK;
 }
 
 // For a width that is no multiple of 8. The best of those kernels differs from count to count, and
@@ -69,8 +83,9 @@ bool rounds_partial_sums(const Problem& problem, const Config& config) {
 // it gains: a quarter of them, in clusters of four, already draw the full memory bandwidth.
 std::optional<Config> unsplit(const Problem& problem, Config config) {
   // Over a long K, the H200's faster memory does repay the split.
-  const bool long_k = problem.k > 6144 && problem.batch_invariant == 0;
-  if (problem.n > 64 || problem.m < 2048 || config.splits > 4 || long_k) return std::nullopt;
+  const bool long_k = problem.k > kLongK && problem.batch_invariant == 0;
+  if (problem.n > kFewTokens || problem.m < 2048 || config.splits > 4 || long_k)
+    return std::nullopt;
   config.splits = 1;
   config.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
   config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;
@@ -144,7 +159,7 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
 }
 
 bool has_own_query(const Problem& problem) {
-  return has_long_sum(problem) || has_older_kernels(problem);
+  return has_long_sum(problem) || has_costly_split(problem) || has_older_kernels(problem);
 }
 
 // With a bias, the heuristic mostly chooses better from a small workspace. The exception is the

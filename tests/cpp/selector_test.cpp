@@ -70,6 +70,19 @@ TEST_F(SelectorTest, ALongSumWithBiasIsAskedAboutWithASmallWorkspace) {
   EXPECT_EQ(choose(problem), hopper(0, 2));
 }
 
+TEST_F(SelectorTest, SoAreAFewTokensOfAWideLayerWithBiasOverALongK) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{hopper(problem.n, problem.workspace_limit > 1 << 20 ? 2 : 1)};
+  };
+  Problem problem = linear(18, 8192, 10240);
+  problem.workspace_limit = 32 << 20;
+  EXPECT_EQ(choose(problem), hopper(32, 2));
+  problem.epilogue = Epilogue::kBias;
+  EXPECT_EQ(choose(problem), hopper(18));
+  problem.n = 65;
+  EXPECT_TRUE(choose(problem).value().splits_k());
+}
+
 TEST_F(SelectorTest, AnUnalignedLayerWithBiasWidensItsSumsInTheWholeWorkspace) {
   library.heuristic = [](const Problem& problem) {
     Config rounding = hopper(problem.workspace_limit >> 20, 2);
