@@ -1,5 +1,7 @@
 """Shapes and dtypes outside the other suites, to show whether the rules generalise."""
 
+from itertools import product
+
 from ..report import Report
 from ..timer import Timer
 from ..workloads import Shape, linear, measure_in_dtypes, mlp, swiglu
@@ -30,6 +32,9 @@ UNALIGNED = (
     Shape(32000, 768, 100),
     Shape(65536, 10, 10),
 )
+# Over so long a K, the heuristic splits the sum for some token counts and not for others.
+LONG_WEIGHTS = ((8192, 4608), (8192, 10240), (12288, 12288), (13824, 5120), (18944, 3584))
+FEW_TOKENS = (4, 18, 40, 64)
 
 
 def run(timer: Timer, report: Report) -> None:
@@ -43,6 +48,10 @@ def run(timer: Timer, report: Report) -> None:
         workload.measure(timer, forward, extra=forced)
         if shape.m >= 1024:
             workload.training().measure(timer, training, extra=forced)
+
+    few = report.table("A few tokens over a long K, with bias, forward")
+    for weight, tokens in product(LONG_WEIGHTS, FEW_TOKENS):
+        linear(Shape(tokens, *weight)).measure(timer, few)
 
     for table in report.tables:
         report.at_least(0.95, f"{table.title}: worst vs eager", table.column("vs eager"))
