@@ -80,7 +80,7 @@ TEST_F(SelectorTest, SoAreAFewTokensOfAWideLayerWithBiasOverALongK) {
   problem.epilogue = Epilogue::kBias;
   EXPECT_EQ(choose(problem), hopper(18));
   problem.n = 65;
-  EXPECT_TRUE(choose(problem).value().splits_k());
+  EXPECT_EQ(choose(problem), hopper(128, 2));
 }
 
 TEST_F(SelectorTest, AnUnalignedLayerWithBiasWidensItsSumsInTheWholeWorkspace) {
