@@ -79,13 +79,16 @@ bool rounds_partial_sums(const Problem& problem, const Config& config) {
          config.reduction != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
+bool is_wide_on_few_tokens(const Problem& problem) {
+  return problem.n <= kFewTokens && problem.m >= 2048;
+}
+
 // For a few tokens, splitting K to occupy all multiprocessors costs more in its second kernel than
 // it gains: a quarter of them, in clusters of four, already draw the full memory bandwidth.
 std::optional<Config> unsplit(const Problem& problem, Config config) {
   // Over a long K, the H200's faster memory does repay the split.
   const bool long_k = problem.k > kLongK && problem.batch_invariant == 0;
-  if (problem.n > kFewTokens || problem.m < 2048 || config.splits > 4 || long_k)
-    return std::nullopt;
+  if (!is_wide_on_few_tokens(problem) || config.splits > 4 || long_k) return std::nullopt;
   config.splits = 1;
   config.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
   config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;
@@ -160,6 +163,12 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
 
 bool has_own_query(const Problem& problem) {
   return has_long_sum(problem) || has_costly_split(problem) || has_older_kernels(problem);
+}
+
+// The fast tile for a few tokens is what `unsplit` makes of a split. A query that forbids splits
+// does not lead there, and its own tiles can take almost twice the time.
+bool keeps_bucket_tile(const Problem& problem) {
+  return is_measured(problem) && problem.batch_invariant != 0 && is_wide_on_few_tokens(problem);
 }
 
 // With a bias, the heuristic mostly chooses better from a small workspace. The exception is the

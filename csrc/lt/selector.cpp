@@ -176,7 +176,7 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
 bool Selector::can_refine(const Problem& problem, const Config& chosen) {
   // Where the tokens are K, the edge's tile is as good as the exact count's.
   return problem.tokens == Tokens::kN && same_bits(problem, chosen, chosen) &&
-         !has_own_query(problem) && bucket_of(problem) != problem;
+         !has_own_query(problem) && !keeps_bucket_tile(problem) && bucket_of(problem) != problem;
 }
 
 Algorithm Selector::refine(const Problem& problem, const Algorithm& chosen) {
