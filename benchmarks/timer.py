@@ -96,9 +96,13 @@ def _with_control(variants: Mapping[str, Variant]) -> list[tuple[str, Variant]]:
     return [first, (_CONTROL, first[1]), *rest]
 
 
-def _warm_up(variant: Variant, operands: Operands) -> list[dict[str, str]]:
-    """Compiles, plans and loads kernels. Returns the GEMMs of ours that a warm call runs."""
-    variant(*operands)
+def _warm_up(variant: Variant, operands: Operands) -> None:
+    """Compiles, plans and loads kernels."""
+    _turn(variant, [operands] * 2)()
+
+
+def _gemms(variant: Variant, operands: Operands) -> list[dict[str, str]]:
+    """The GEMMs of ours that a call runs."""
     records = lt.explain(variant, *operands)
     return [{key: str(value) for key, value in record._asdict().items()} for record in records]
 
@@ -152,8 +156,9 @@ class Timer:
             (one_pass,) = _gpu_clock([capture(_turn(baseline, rotation))])
             calls = [*rotation] * math.ceil(_GPU_TURN_US / one_pass)
             for name, variant in _with_control(variants):
-                gemms[name] = _warm_up(variant, rotation[0])
+                _warm_up(variant, rotation[0])
                 turns[name] = capture(_turn(variant, calls))
+                gemms[name] = _gemms(variant, rotation[0])  # a capture can change the tile
             timing = self._compare(turns, len(calls), _gpu_clock, patience)
         timing.gemms = {name: gemms[name] for name in variants if gemms[name]}
         return timing
