@@ -26,6 +26,7 @@ bool uses_tensor_cores(ScalarType dtype) { return is_16_bit(dtype) || uses_tf32(
 
 constexpr double kCopiedBytesPerMicrosecond = 1.3e6;  // each is read and written
 constexpr double kMicrosecondsPerCopy = 2.6;
+constexpr double kUnpaddedStartMicroseconds = 3;  // the older kernels start this much later
 
 // Below this many elements a hidden layer stays largely in L2, where our kernel beats DGELU's slow
 // GEMM.
@@ -132,7 +133,7 @@ bool padding_pays(const Context& context, const Gemm& gemm, const PaddingCost& c
       batch * (m * k + k * n + m * n) * static_cast<double>(c10::elementSize(dtype));
   const Speed slow = speed_of(dtype, cost.alignment);
   const Speed fast = speed_of(dtype, 16);
-  const double as_it_is = flops / slow.flops + bytes / slow.bytes + 3;
+  const double as_it_is = flops / slow.flops + bytes / slow.bytes + kUnpaddedStartMicroseconds;
   const double padded = std::max(flops / fast.flops, bytes / fast.bytes) +
                         cost.copied_bytes / kCopiedBytesPerMicrosecond +
                         cost.copies * kMicrosecondsPerCopy;
