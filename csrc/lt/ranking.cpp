@@ -79,16 +79,13 @@ bool rounds_partial_sums(const Problem& problem, const Config& config) {
          config.reduction != CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
-bool is_wide_on_few_tokens(const Problem& problem) {
-  return problem.n <= kFewTokens && problem.m >= 2048;
-}
-
 // For a few tokens, splitting K to occupy all multiprocessors costs more in its second kernel than
 // it gains: a quarter of them, in clusters of four, already draw the full memory bandwidth.
 std::optional<Config> unsplit(const Problem& problem, Config config) {
   // Over a long K, the H200's faster memory does repay the split.
   const bool long_k = problem.k > kLongK && problem.batch_invariant == 0;
-  if (!is_wide_on_few_tokens(problem) || config.splits > 4 || long_k) return std::nullopt;
+  if (problem.n > kFewTokens || problem.m < 2048 || config.splits > 4 || long_k)
+    return std::nullopt;
   config.splits = 1;
   config.reduction = CUBLASLT_REDUCTION_SCHEME_NONE;
   config.cluster = CUBLASLT_CLUSTER_SHAPE_4x1x1;
@@ -165,19 +162,13 @@ bool has_own_query(const Problem& problem) {
   return has_long_sum(problem) || has_costly_split(problem) || has_older_kernels(problem);
 }
 
-// The fast tile for a few tokens is what `unsplit` makes of a split. A query that forbids splits
-// does not lead there, and its own tiles can take almost twice the time.
-bool keeps_bucket_tile(const Problem& problem) {
-  return is_measured(problem) && problem.batch_invariant != 0 && is_wide_on_few_tokens(problem);
-}
-
 // With a bias, the heuristic mostly chooses better from a small workspace. The exception is the
 // older kernels' splits, which a small output needs in order to fill the GPU.
 int64_t useful_workspace(const Problem& problem) {
   const bool may_split =
       has_long_sum(problem) || (problem.k >= 512 && problem.m * problem.n <= 1 << 18);
-  const bool limited =
-      info(problem.epilogue).adds_bias() && !(has_older_kernels(problem) && may_split);
+  const bool limited = is_measured(problem) && info(problem.epilogue).adds_bias() &&
+                       !(has_older_kernels(problem) && may_split);
   return limited ? std::min<int64_t>(problem.workspace_limit, 1 << 20) : problem.workspace_limit;
 }
 

@@ -17,10 +17,7 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
 // slow there.
 bool has_own_query(const Problem& problem);
 
-// Whether a query for the exact token count could give a slower tile than the bucket's.
-bool keeps_bucket_tile(const Problem& problem);
-
-// How much of the problem's workspace the heuristic is to know of, in such a query.
+// How much of the problem's workspace the heuristic is to know of, in a query for the exact count.
 int64_t useful_workspace(const Problem& problem);
 
 // An older kernel's split with partial sums in float32, if it would round them. That costs a few

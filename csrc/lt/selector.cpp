@@ -52,6 +52,13 @@ Problem without_split_k(Problem problem) {
   return problem;
 }
 
+// For batch invariance, which admits no split. Asked for none, the heuristic offers one slow tile
+// for most counts. Its splits, though, lead to our unsplit proposals.
+Problem with_split_k(Problem problem) {
+  problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  return problem;
+}
+
 // The problem without anything that depends on which rows are in the batch, or where they lie.
 // A carve-out comes and goes with communication, so it must not change the bits either.
 Problem invariant_reference(const Problem& problem) {
@@ -117,6 +124,12 @@ std::vector<Algorithm> Selector::ranked(const Problem& problem, std::vector<Algo
   return algorithms;
 }
 
+std::vector<Algorithm> Selector::ranked_for_count(const Problem& problem) {
+  Problem asked = problem.batch_invariant != 0 ? with_split_k(problem) : problem;
+  asked.workspace_limit = useful_workspace(problem);
+  return ranked(problem, library_.suggest(asked, kSuggestions));
+}
+
 std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
   {
     const std::lock_guard lock(mutex_);
@@ -131,13 +144,14 @@ std::vector<Algorithm> Selector::remembered(const Problem& bucket) {
 std::optional<Algorithm> Selector::choose(const Problem& problem) {
   if (problem.batch_invariant != 0) return choose_invariant(problem);
   const bool is_exact = has_own_query(problem);
-  Problem asked = is_exact ? problem : bucket_of(problem);
-  if (is_exact) asked.workspace_limit = useful_workspace(problem);
+  const Problem bucket = bucket_of(problem);
   const std::vector<Algorithm> algorithms =
-      is_exact ? ranked(problem, library_.suggest(asked, kSuggestions)) : remembered(asked);
+      is_exact ? ranked_for_count(problem) : remembered(bucket);
   if (!algorithms.empty() && serves_fewer_tokens(problem, algorithms[0])) return algorithms[0];
   auto chosen = first_admitted(problem, algorithms, any);
-  if (!chosen && asked != problem) {
+  const bool asked_otherwise =
+      is_exact ? useful_workspace(problem) != problem.workspace_limit : bucket != problem;
+  if (!chosen && asked_otherwise) {
     chosen = first_admitted(problem, ranked(problem, kSuggestions), any);
   }
   if (!chosen && problem.reduction_mask != CUBLASLT_REDUCTION_SCHEME_NONE) {
@@ -160,9 +174,7 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
   if (matches(reference->config)) {
     int64_t tokens = problem.n;
     do {
-      Problem bucket = bucket_of(with_tokens(problem, tokens));
-      // A split suggestion never matches, but it can lead to a proposal that does.
-      bucket.reduction_mask = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+      const Problem bucket = with_split_k(bucket_of(with_tokens(problem, tokens)));
       if (auto chosen = first_admitted(problem, remembered(bucket), matches)) return chosen;
       tokens = bucket.n + 1;
     } while (tokens < kReferenceTokens);
@@ -176,14 +188,17 @@ std::optional<Algorithm> Selector::choose_invariant(const Problem& problem) {
 bool Selector::can_refine(const Problem& problem, const Config& chosen) {
   // Where the tokens are K, the edge's tile is as good as the exact count's.
   return problem.tokens == Tokens::kN && same_bits(problem, chosen, chosen) &&
-         !has_own_query(problem) && !keeps_bucket_tile(problem) && bucket_of(problem) != problem;
+         !has_own_query(problem) && bucket_of(problem) != problem;
 }
 
 Algorithm Selector::refine(const Problem& problem, const Algorithm& chosen) {
   const auto matches = [&](const Config& config) {
     return same_bits(problem, config, chosen.config);
   };
-  return first_admitted(problem, ranked(problem, kSuggestions), matches).value_or(chosen);
+  std::vector<Algorithm> algorithms = ranked_for_count(problem);
+  // If the first splits K, the unsplit ones behind it can be far slower than the bucket's.
+  if (problem.batch_invariant != 0 && !algorithms.empty()) algorithms.resize(1);
+  return first_admitted(problem, algorithms, matches).value_or(chosen);
 }
 
 std::vector<Algorithm> Selector::candidates(const Problem& problem, size_t count) {

@@ -39,6 +39,7 @@ class Selector {
  private:
   std::vector<Algorithm> ranked(const Problem& problem, size_t count);
   std::vector<Algorithm> ranked(const Problem& problem, std::vector<Algorithm> algorithms);
+  std::vector<Algorithm> ranked_for_count(const Problem& problem);
   std::vector<Algorithm> remembered(const Problem& bucket);
   std::optional<Algorithm> choose_invariant(const Problem& problem);
 

@@ -6,7 +6,6 @@
 #include <latch>
 #include <random>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "fake_library.h"
@@ -188,18 +187,6 @@ TEST_F(PlanCacheTest, CaptureRefinesAtOnce) {
   library.capturing = true;
   EXPECT_EQ(config(linear(100)), hopper(100));
   EXPECT_EQ(config(linear(101)), hopper(101));
-}
-
-TEST_F(PlanCacheTest, UnderBatchInvarianceAFewTokensKeepTheirBucketsTile) {
-  library.capturing = true;
-  for (const auto& [tokens, tile] : {std::pair{4, 8}, {18, 32}, {63, 64}, {65, 65}}) {
-    Problem problem = linear(tokens);
-    EXPECT_EQ(config(problem), hopper(tokens));
-    problem.batch_invariant = 1;
-    EXPECT_EQ(config(problem), hopper(tile));
-    problem.m = 1024;  // too narrow for our unsplit tile
-    EXPECT_EQ(config(problem), hopper(tokens));
-  }
 }
 
 TEST_F(PlanCacheTest, ATunedChoiceIsNeverRefined) {

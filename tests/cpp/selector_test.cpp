@@ -79,8 +79,13 @@ TEST_F(SelectorTest, SoAreAFewTokensOfAWideLayerWithBiasOverALongK) {
   EXPECT_EQ(choose(problem), hopper(32, 2));
   problem.epilogue = Epilogue::kBias;
   EXPECT_EQ(choose(problem), hopper(18));
+  problem.n = 64;
+  EXPECT_EQ(choose(problem), hopper(64));
   problem.n = 65;
   EXPECT_EQ(choose(problem), hopper(128, 2));
+  problem.n = 18;
+  problem.k = 6144;
+  EXPECT_EQ(choose(problem), hopper(32, 2));
 }
 
 TEST_F(SelectorTest, AnUnalignedLayerWithBiasWidensItsSumsInTheWholeWorkspace) {
@@ -329,6 +334,35 @@ TEST_F(SelectorTest, RefinesOnlyToAnAlgorithmWithTheSameBits) {
   offered.push_back(hopper(6, 2));
   library.always_suggest(offered);
   EXPECT_EQ(refine(linear(100), hopper(0, 2)), hopper(6, 2));
+}
+
+TEST_F(SelectorTest, RefinesALayerWithBiasFromASmallWorkspace) {
+  library.heuristic = [](const Problem& problem) {
+    return Configs{hopper(problem.workspace_limit >> 20)};
+  };
+  Problem problem = linear(400, 9216, 2304);
+  problem.workspace_limit = 32 << 20;
+  EXPECT_EQ(refine(problem, hopper(0)), hopper(32));
+  problem.epilogue = Epilogue::kBias;
+  EXPECT_EQ(refine(problem, hopper(0)), hopper(1));
+  problem.a.type = CUDA_R_8F_E4M3;  // not measured
+  EXPECT_EQ(refine(problem, hopper(0)), hopper(32));
+}
+
+TEST_F(SelectorTest, InvarianceRefinesOnlyToTheFirstChoiceAmongAllSplits) {
+  library.has_clusters = true;
+  library.heuristic = [](const Problem& problem) {
+    if (problem.reduction_mask == CUBLASLT_REDUCTION_SCHEME_NONE) return Configs{hopper(1)};
+    return Configs{hopper(problem.n, problem.n < 100 ? 4 : 1), hopper(1)};
+  };
+  const auto refined = [&](int64_t tokens) {
+    Problem problem = invariant(tokens);
+    problem.reduction_mask = CUBLASLT_REDUCTION_SCHEME_NONE;
+    return refine(problem, hopper(0));
+  };
+  EXPECT_EQ(refined(18), unsplit_twin(18));
+  EXPECT_EQ(refined(72), hopper(0));  // too many tokens for a twin
+  EXPECT_EQ(refined(100), hopper(100));
 }
 
 TEST_F(SelectorTest, RefinesOnlyInsideABucketWhereEqualBitsAreKnown) {

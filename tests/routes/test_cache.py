@@ -1,6 +1,7 @@
 """The cache of plans, and that no result depends on what it holds."""
 
 import itertools
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -159,6 +160,20 @@ def test_frequent_use_changes_no_bit_of_training(m, k, n):
     operands = linear_operands(m, k, n, torch.bfloat16, "cuda")
     grad = randn(m, n, dtype=torch.bfloat16, device="cuda")
     assert_same_bits_later_and_in_a_graph(partial(output_and_gradients, lt.linear, operands, grad))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [4, 18, 72, 400])
+@pytest.mark.parametrize("n", [1024, 4608])
+@pytest.mark.parametrize("mode", [nullcontext, lt.batch_invariant], ids=["default", "invariant"])
+def test_frequent_use_changes_no_bit_over_a_long_k(m, n, mode):
+    """Here the heuristic splits K for some counts and workspaces, and not for others."""
+    input, weight, bias = linear_operands(m, 8192, n, torch.bfloat16, "cuda")
+    with mode():
+        assert_same_bits_later_and_in_a_graph(
+            lambda: [lt.linear(input, weight, bias), lt.linear(input, weight)]
+        )
+        check_linear(input, weight, bias)
 
 
 @pytest.mark.gpu
