@@ -72,12 +72,13 @@ TEST(Proposals, TilesTakeTurnsOnlyOverSeveralWaves) {
   EXPECT_EQ(propose(problem, hopper(0)), taking_turns(CUBLASLT_MATMUL_TILE_128x128));
 }
 
-TEST(Proposals, OverALongKTheHeuristicsTilesStayIfTheyFillTheirWaves) {
+TEST(Proposals, TheHeuristicsTilesStayOverALongKOrIfTheyFillTheirWaves) {
   Config first = hopper(0);
   first.tile = CUBLASLT_MATMUL_TILE_128x256;
-  EXPECT_EQ(propose(linear(8448, 11008), first), std::nullopt);
+  EXPECT_EQ(propose(linear(8448, 6144), first), std::nullopt);
   EXPECT_NE(propose(linear(8448, 1024), first), std::nullopt);
-  EXPECT_NE(propose(linear(8448, 11008), hopper(0)), std::nullopt);
+  EXPECT_NE(propose(linear(8448, 6144), hopper(0)), std::nullopt);
+  EXPECT_EQ(propose(linear(8448, 8192), hopper(0)), std::nullopt);
 }
 
 TEST(Proposals, NeedMoreThanAMarginalGain) {
