@@ -10,9 +10,9 @@ from ..report import Report
 from ..timer import Timer
 from ..workloads import Shape, linear
 
-WEIGHTS = ((768, 2304), (4096, 4096), (14336, 4096), (18944, 3584))
+WEIGHTS = ((768, 2304), (4096, 4096), (8192, 1024), (14336, 4096), (18944, 3584))
 MAX_TOKENS = 8192
-COST_GOALS = (((1, 4, 16, 18, 64), 1.5), ((512,), None), ((2048, MAX_TOKENS), 1.05))
+COST_GOALS = (((1, 4, 16, 18, 64), 1.5), ((100, 300, 512), None), ((2048, MAX_TOKENS), 1.05))
 
 
 def _count_differences(timer: Timer, shape: Shape, counts: range) -> int:

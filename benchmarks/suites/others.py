@@ -34,7 +34,7 @@ UNALIGNED = (
 )
 # Over so long a K, the heuristic splits the sum for some token counts and not for others.
 LONG_WEIGHTS = ((8192, 4608), (8192, 10240), (12288, 12288), (13824, 5120), (18944, 3584))
-FEW_TOKENS = (4, 18, 40, 64)
+FEW_TOKENS = (4, 18, 40, 64, 72, 176, 400)
 
 
 def run(timer: Timer, report: Report) -> None:
@@ -49,7 +49,7 @@ def run(timer: Timer, report: Report) -> None:
         if shape.m >= 1024:
             workload.training().measure(timer, training, extra=forced)
 
-    few = report.table("A few tokens over a long K, with bias, forward")
+    few = report.table("Few tokens over a long K, with bias, forward")
     for weight, tokens in product(LONG_WEIGHTS, FEW_TOKENS):
         linear(Shape(tokens, *weight)).measure(timer, few)
 
