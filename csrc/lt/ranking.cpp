@@ -153,7 +153,7 @@ std::optional<Config> propose(const Problem& problem, const Config& first_choice
   if (first_choice.splits_k()) return unsplit(problem, first_choice);
   // Below this K the GEMM is bound by writing its output, whatever the tile.
   if (epilogue.aux != Aux::kUnused || problem.k < 256) return std::nullopt;
-  // Over a long K there is little epilogue to hide, and the heuristic's own tiles are no slower.
+  // Over a long K there is little epilogue to hide, and our tiles can lose as much as they gain.
   if (problem.tokens == Tokens::kN && problem.k > kLongK) return std::nullopt;
   // The library clears a counter before such a kernel, which costs a small GEMM more than it gains.
   if (problem.m * problem.n < (problem.multiprocessors << 26) / problem.k) return std::nullopt;
