@@ -27,8 +27,9 @@ def test_kernels_are_found_in_every_folder():
 
 
 @pytest.mark.gpu
-def test_every_kernel_is_launched_even_without_gemms():
+def test_without_gemms_each_kernel_of_ours_runs_and_none_that_racecheck_crashes_in():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         sanitizer_cases.run("cuda", gemms=False)
-    launched = set(re.findall(r"\w+_kernel\b", " ".join({e.name for e in profile.events()})))
-    assert kernels_in(KERNELS) - launched == set()
+    launched = " ".join({event.name for event in profile.events()})
+    assert kernels_in(KERNELS) - set(re.findall(r"\w+_kernel\b", launched)) == set()
+    assert re.findall(r"nvjet\w+", launched) == []  # cuBLASLt's Hopper GEMMs

@@ -103,12 +103,15 @@ def decoding(device):
 
 
 def narrow(device):
+    """The gradients of the last two sizes would be the library's GEMMs."""
     sizes = (1, 8, 1), (37, 264, 2), (5, 2056, 3), (2051, 16, 7), (1203, 136, 19), (9, 520, 1101)
     for dtype, (m, k, n) in itertools.product((BF16, FP16, FP32), sizes):
         x, weight = (matrix((rows, k, 8, 8), dtype, device).requires_grad_() for rows in (m, n))
         with lt.force_route("narrow"):
             out = lt.linear(x, weight, vector(n, dtype, device))
-        yield from torch.autograd.grad(out, (x, weight), out.detach())
+        yield out
+        if n < 8:
+            yield from torch.autograd.grad(out, (x, weight), out.detach())
 
 
 def widening(device):
