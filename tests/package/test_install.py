@@ -114,6 +114,14 @@ def test_condas_toolkit_is_found(bare):
     assert f"-L{target}/lib" in variables["link_flags"]
 
 
+def test_kernels_are_built_without_the_math_functions_that_new_glibc_adds(bare):
+    fake_headers(fake_nvcc(bare, "13.0"))
+    torch = fake_torch(bare / "packages")
+    variables = compilation.ninja_variables(torch, toolkit.find_toolkit(torch))
+    assert "-U_GNU_SOURCE" in variables["nvcc_flags"]
+    assert "-U_GNU_SOURCE" not in variables["cxx_flags"]
+
+
 @pytest.mark.parametrize("version", ["2.10.0a0+b558c98.nv25.11", "2.11.0.dev20260101+cu130"])
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_a_pre_release_of_torch_is_kept(bare, monkeypatch, version, installer):
