@@ -27,9 +27,9 @@ def test_kernels_are_found_in_every_folder():
 
 
 @pytest.mark.gpu
-def test_without_gemms_each_kernel_of_ours_runs_and_none_that_racecheck_crashes_in():
+def test_without_gemms_each_kernel_of_ours_runs_and_no_hopper_gemm_of_cublaslt():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         sanitizer_cases.run("cuda", gemms=False)
     launched = " ".join({event.name for event in profile.events()})
     assert kernels_in(KERNELS) - set(re.findall(r"\w+_kernel\b", launched)) == set()
-    assert re.findall(r"nvjet\w+", launched) == []  # cuBLASLt's Hopper GEMMs
+    assert re.findall(r"nvjet\w+", launched) == []
